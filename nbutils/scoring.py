@@ -1,11 +1,14 @@
 """The one place that turns text into log-probabilities."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 
 import numpy as np
+from torch import Tensor
 
-from nbutils._packing import Request
+from nbutils._packing import Batch, Request
 from nbutils._progress import progress
+from nbutils._threads import two_at_a_time
 from nbutils.errors import UnlearnError
 from nbutils.models import LanguageModel
 
@@ -33,10 +36,21 @@ def _score(
     if longest > lm.encoder.context_length:
         raise UnlearnError(f"{longest} tokens exceed the context of {lm.encoder.context_length}.")
     totals, greedy = np.zeros(len(requests)), np.ones(len(requests), dtype=bool)
-    with progress(sum(request.scored for request in requests), label, "token") as bar:
-        for batch in lm._scorer.batches(requests):
-            values, first_choice = lm._scorer.token_logprobs(batch)
+    scored = closing(_scored_batches(lm, requests))
+    with progress(sum(r.scored for r in requests), label, "token") as bar, scored as batches:
+        for batch, values, first_choice in batches:
             np.add.at(totals, batch.request.numpy(), values.numpy())
             greedy[batch.request[~first_choice].numpy()] = False
             bar.update(len(values))
     return totals, greedy
+
+
+def _scored_batches(
+    lm: LanguageModel, requests: Sequence[Request]
+) -> Generator[tuple[Batch, Tensor, Tensor], None, None]:
+    def score(batch: Batch) -> tuple[Batch, Tensor, Tensor]:
+        return batch, *lm._scorer.token_logprobs(batch)
+
+    # Off the fast path, a forward pass may change the model's state, as dynamic RoPE does.
+    apply = two_at_a_time if lm._scorer.fast and lm.device.type == "cpu" else map
+    yield from apply(score, lm._scorer.batches(requests))
