@@ -14,7 +14,7 @@ task_vectors:
   learning_rate: 0.0005
   max_tokens: 60000
 dpo:
-  learning_rate: 0.003
+  learning_rate: 0.001
   steps: 30
 evaluation:
   wikitext_tokens: 8000
