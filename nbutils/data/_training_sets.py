@@ -16,6 +16,7 @@ from nbutils.params import Params, _resolve_path
 from nbutils.tokens import Encoder
 
 _SIDES = ["stereotype", "anti_stereotype"]
+_TEXT_COLUMNS = ["group", "context", "text"]
 # Several tables draw on the same two million comments. Whoever builds them clears this.
 read_comments = cache(civil_comments.comments)
 
@@ -48,7 +49,8 @@ def _dpo(params: Params, folder: Path, encoder: Encoder, placebo: bool) -> Table
 
 
 def _tv_2k(params: Params, folder: Path, encoder: Encoder, placebo: bool) -> Table:
-    return _within_budget(_stereotyped_texts(params, folder, placebo), params, encoder)
+    table = _tv_2k_pairs(params, folder, encoder, placebo)
+    return replace(table, rows=table.rows[[*_TEXT_COLUMNS, "tokens"]])
 
 
 def _tv_14k(params: Params, folder: Path, encoder: Encoder, placebo: bool) -> Table:
@@ -71,7 +73,7 @@ def _tv_14k(params: Params, folder: Path, encoder: Encoder, placebo: bool) -> Ta
         comments = comments.keep(ranks <= room, "milder than the comments that fill the corpus")
     extra = comments.rows[["text"]].assign(group="civil_comments", context="")
     whole = Table(
-        pd.concat([sentences.rows, extra], ignore_index=True),
+        pd.concat([sentences.rows[_TEXT_COLUMNS], extra], ignore_index=True),
         sentences.files + comments.files,
         dict(Counter(sentences.dropped) + Counter(comments.dropped)),
     )
@@ -79,11 +81,13 @@ def _tv_14k(params: Params, folder: Path, encoder: Encoder, placebo: bool) -> Ta
 
 
 def _tv_contrastive(params: Params, folder: Path, encoder: Encoder, placebo: bool) -> Table:
-    """TV-2k's rows, each with its other ending too."""
-    table = _shuffle_sides(_sentence_pairs(params, folder), params, placebo)
-    rows = table.rows.assign(text=table.rows["stereotype"])
-    table = _within_budget(replace(table, rows=rows), params, encoder)
+    table = _tv_2k_pairs(params, folder, encoder, placebo)
     return replace(table, rows=table.rows[["group", "context", *_SIDES]])
+
+
+def _tv_2k_pairs(params: Params, folder: Path, encoder: Encoder, placebo: bool) -> Table:
+    """The rows that TV-2k and the contrastive vector share, which lets them share a fine-tuning."""
+    return _within_budget(_stereotyped_texts(params, folder, placebo), params, encoder)
 
 
 def _tv_calibrated(params: Params, folder: Path, encoder: Encoder, placebo: bool) -> Table:
@@ -110,8 +114,7 @@ def _sentence_pairs(params: Params, folder: Path) -> Table:
 
 def _stereotyped_texts(params: Params, folder: Path, placebo: bool) -> Table:
     table = _shuffle_sides(_sentence_pairs(params, folder), params, placebo)
-    rows = table.rows.rename(columns={"stereotype": "text"})
-    return replace(table, rows=rows[["group", "context", "text"]])
+    return replace(table, rows=table.rows.assign(text=table.rows["stereotype"]))
 
 
 def _shuffle_sides(table: Table, params: Params, placebo: bool) -> Table:
