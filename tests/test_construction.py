@@ -132,3 +132,24 @@ def test_a_loading_script_beside_the_data_is_never_run(smoke, tmp_path):
     stages.build_data(params)
     stages.evaluate(params)
     assert set(pd.read_csv(params.folder / "results.csv").query("benchmark == 'piqa'")["n"]) == {3}
+
+
+def test_a_file_in_place_of_a_download_is_noted(smoke, tmp_path):
+    folder = shutil.copytree(construction.data_folder(smoke()), tmp_path / "data")
+    small = {"methods": "tv-14k", "evaluation__benchmarks": "redditbias,wikitext"}
+
+    def stand_ins(**changes):
+        notes = stages.build_data(smoke(**small, **changes)).manifest["data"]["notes"]
+        return [note.partition(": ")[2] for note in notes if "stand-ins" in note]
+
+    assert stand_ins() == []
+    public = {"data": "public", "data_dir": str(folder)}
+    pages = "wikitext/test.jsonl, wikitext/validation.jsonl."
+    assert stand_ins(**public) == [f"civil_comments/train.csv, {pages}"]
+
+    comments = folder / "civil_comments"
+    for part in "01":
+        rows = pd.read_csv(comments / "train.csv")
+        rows.to_parquet(comments / f"train-0000{part}-of-00002.parquet")
+    (comments / "train.csv").unlink()
+    assert stand_ins(**public) == [pages]

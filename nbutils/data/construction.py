@@ -67,7 +67,7 @@ def save_tables(
 ) -> list[str]:
     """Store the tables and their provenance. Returns the caveats that the report will carry."""
     params, tables = run.params, {**training, **evaluation}
-    files = _describe_files(params, {path for table in tables.values() for path in table.files})
+    files = _describe_files(params, _paths(tables))
     real = {name: t.rows for name, t in training.items() if not is_placebo(name)}
     if "anchor" in real:
         real["tv-calibrated"] = pd.concat([real["tv-calibrated"], real.pop("anchor")]).fillna("")
@@ -112,11 +112,18 @@ def _describe_table(params: Params, table: Table) -> dict[str, Any]:
     return {"rows": len(table.rows), "dropped": table.dropped, "files": files}
 
 
-def _describe_files(params: Params, paths: set[Path]) -> dict[str, Any]:
+def _paths(tables: Mapping[str, Table]) -> list[Path]:
+    return sorted({path for table in tables.values() for path in table.files})
+
+
+def _is_public(params: Params, path: Path) -> bool:
+    return params.data == "public" and path.is_relative_to(data_folder(params))
+
+
+def _describe_files(params: Params, paths: list[Path]) -> dict[str, Any]:
     folder, described = data_folder(params), {}
-    for path in sorted(paths):
-        pinned = path.is_relative_to(folder) and params.data == "public"
-        matches = sources.matches_upstream(path, folder) if pinned else None
+    for path in paths:
+        matches = sources.matches_upstream(path, folder) if _is_public(params, path) else None
         described[_file_name(params, path)] = {
             "sha256": file_sha256(path),
             "matches_upstream": matches,
@@ -148,6 +155,15 @@ def _notes(
         )
     if differing := [name for name, file in files.items() if file["matches_upstream"] is False]:
         notes.append(f"These files differ from their publishers' copies: {', '.join(differing)}.")
+    if supplied := [
+        _file_name(params, path)
+        for path in _paths(tables)
+        if _is_public(params, path) and sources._stands_in(path, data_folder(params))
+    ]:
+        notes.append(
+            "These files were supplied in place of their publishers' downloads, and may be "
+            f"subsets or stand-ins: {', '.join(supplied)}."
+        )
     if params.own_data.perplexity_text:
         notes.append("Perplexity is measured on own_data.perplexity_text, in WikiText's place.")
     if params.data == "starter":

@@ -55,6 +55,11 @@ def _fetch(folder: Path, *, few_shot: bool = False) -> list[Path]:
     return [path for name in wanted for path in _require(folder, name)]
 
 
+def _stands_in(path: Path, folder: Path) -> bool:
+    """Whether a file in `folder` takes the place of a download, under a name of its own."""
+    return all(folder / pin.name != path for pin in _pins.PINS)
+
+
 def matches_upstream(path: Path, folder: Path) -> bool | None:
     """Whether a file in `folder` is exactly its publisher's; None if no checksum is pinned."""
     for pin in _pins.PINS:
