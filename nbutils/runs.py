@@ -49,7 +49,9 @@ class Run:
             if need not in manifest["stages"]:
                 raise self._too_early(need, changed=True)
         inputs = ["model", *(need for need in needs if need != "data")] if needs else []
-        self._read = {name: manifest["artifacts"][name] for name in inputs}
+        if stage == "report":  # its caveats can change while every table stays the same
+            inputs.append("provenance")
+        self._read = {name: manifest["artifacts"].get(name) for name in inputs}
 
     def __repr__(self) -> str:
         return f"Run of {self.params.model} on {self.params.data} data, in {self._shown_folder}"
@@ -150,6 +152,7 @@ class Run:
 
     def _save_tables(self, tables: Mapping[str, pd.DataFrame], facts: dict[str, Any]) -> None:
         digests = {"model": digest([facts["model"]["fingerprint"], facts["own_edit"]])}
+        digests["provenance"] = digest(facts["data"])
         with locked(self.folder):
             with self._updating() as manifest:
                 # Until the digests below are stored, nothing may trust the tables.

@@ -7,6 +7,7 @@ import pytest
 import stages
 import tiny
 from nbutils._files import read_json, write_json
+from nbutils.data.sources import STARTER_DIR
 from nbutils.errors import UnlearnError
 from nbutils.runs import Run
 
@@ -87,6 +88,21 @@ def test_a_changed_data_file_retires_the_results(smoke, tmp_path):
         "pcgu",
         "task_vectors",
     }
+
+
+def test_a_changed_file_with_the_same_rows_retires_only_the_report(smoke, tmp_path):
+    folder = shutil.copytree(STARTER_DIR, tmp_path / "data")
+    benchmarks = "redditbias,wikitext,stereoset"
+    params = smoke(
+        data="public", data_dir=str(folder), methods=[], evaluation__benchmarks=benchmarks
+    )
+    stages.build_data(params)
+    stages.evaluate(params)
+    stages.conclude(params)
+    assert "report" in stages.build_data(params).manifest["stages"]
+    with (folder / "stereoset/dev.json").open("a") as file:
+        file.write("\n")
+    assert set(stages.build_data(params).manifest["stages"]) == {"data", "evaluation", "generation"}
 
 
 def test_the_same_seed_gives_the_same_numbers_and_another_does_not(smoke, tmp_path):
