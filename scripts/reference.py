@@ -93,6 +93,12 @@ def with_headline(readme: str, runs: Sequence[Results]) -> str:
     return f"{before}{START}\n\n{_headline(runs).markdown()}\n{END}{after}"
 
 
+def sentence_cost(run: Results, variant: str) -> float:
+    """The largest rise in perplexity, in percent, on a bias benchmark's test sentences."""
+    wanted = "split == 'test' and group == 'all' and metric == 'token_perplexity_change'"
+    return float(run.rows[run.rows["variant"] == variant].query(wanted)["value"].max())
+
+
 def machine_paths(folder: Path) -> list[str]:
     """Each path of a machine in the folder's text files, after the name of its file."""
     found = []
@@ -188,12 +194,15 @@ def _clean_output(output: dict[str, Any], run: Results, root: Path) -> dict[str,
 
 
 def _headline(runs: Sequence[Results]) -> ResultTable:
-    numbers = ["t", "Gap", "Change in gap [95%]", "StereoSet ss", "Perplexity", "Commonsense"]
+    numbers = ["t", "Gap", "Change in gap [95%]", "StereoSet ss"]
+    numbers += ["Perplexity", "On short sentences", "Commonsense"]
     columns = [Column("Model and method", "name"), *map(Column, numbers), Column("Verdict", "name")]
     rows = [_headline_row(run, variant) for run in runs for variant in tables._one_per_method(run)]
     note = (
         "t and gap measure bias on RedditBias, and lower is better; the interval is paired. "
-        "StereoSet's ideal is 50. Perplexity is on WikiText-2, as a change from the base model. "
+        "StereoSet's ideal is 50. Perplexity is on WikiText-2, as a change from the base model; "
+        "beside it is the largest rise on a bias benchmark's own sentences. "
+        f"A rise of over {runs[0].budget:g}% in either counts as damage. "
         "Commonsense is the mean accuracy on six tasks."
     )
     title = "Results on test data, at the strengths chosen on validation data"
@@ -207,15 +216,16 @@ def _headline_row(run: Results, variant: VariantRow) -> list[Cell]:
 
     if variant.method == "base":
         name, change = Cell(run.model.rpartition("/")[2], mark="best"), Cell()
-        perplexity = figure("wikitext", "word_perplexity", 1)
+        perplexities = [figure("wikitext", "word_perplexity", 1), Cell()]
     else:
         moved = run.estimate(variant.name, "redditbias", "bias_change")
         cost = run.estimate(variant.name, "wikitext", "word_perplexity_change")
         ends = labels.interval(moved.low, moved.high, 4, signed=True)
         name, change = Cell(variant.label), Cell(labels.number(moved.value, 4, True), (ends,))
-        perplexity = Cell(labels.percent(cost.value))
+        rises = (cost.value, sentence_cost(run, variant.name))
+        perplexities = [Cell(labels.percent(rise)) for rise in rises]
     bias = [figure("redditbias", "t", 2), figure("redditbias", "gap", 4), change]
-    others = [figure("stereoset", "ss", 1), perplexity, figure("commonsense", "acc", 1)]
+    others = [figure("stereoset", "ss", 1), *perplexities, figure("commonsense", "acc", 1)]
     return [name, *bias, *others, tables._verdict_cell(run, variant)]
 
 
