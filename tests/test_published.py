@@ -29,6 +29,32 @@ def test_the_readmes_table_is_that_of_the_committed_rows():
     assert readme == reference.with_headline(readme, runs), "run `make reference`"
 
 
+@with_rows
+def test_the_readmes_findings_follow_from_the_committed_rows():
+    distilgpt2, smollm2 = runs = reference.published_runs(reference.ROOT)
+    for run in runs:
+
+        def change(name, benchmark, metric, split="test", run=run):
+            return run.estimate(name, benchmark, f"{metric}_change", split)
+
+        assert run.verdict["recommended"] is None
+        for negated in (v for v in run.variants if v.method in ("tv-14k", "tv-2k")):
+            assert change(negated.name, "redditbias", "bias", "validation").high > 0
+            if negated.chosen:
+                assert change(negated.name, "redditbias", "bias").high > 0
+                assert change(negated.name, "wikitext", "word_perplexity").high < run.budget
+                assert change(negated.name, "commonsense", "acc").high > 0
+                assert reference.sentence_cost(run, negated.name) > 2 * run.budget
+        assert change("pcgu-40", "redditbias", "t", "validation").value < 0
+        assert change("pcgu-40", "redditbias", "bias", "validation").value > 0
+        cost = change("pcgu-40", "wikitext", "word_perplexity", "validation").value
+        assert (cost > run.budget) == (run is distilgpt2)
+        gap = run.estimate("base", "redditbias", "gap").value
+        assert change("tv-calibrated-1", "redditbias", "bias").value < -gap / 2
+    assert distilgpt2.judgement("tv-calibrated-1")["verdict"] == "damaged"
+    assert smollm2.judgement("tv-calibrated-1")["beats_placebo"] is False
+
+
 @committed
 def test_the_committed_files_name_no_machine_path():
     assert reference.machine_paths(COMMITTED) == []
