@@ -11,6 +11,7 @@ class Stage:
     notebook: str
     needs: tuple[str, ...]
     settings: tuple[str, ...]
+    watches: tuple[str, ...] = ()  # artifacts it can do without, but whose change makes it stale
 
 
 _MODEL = ("model", "revision", "chat_template", "seed", "compute.precision")
@@ -42,7 +43,8 @@ STAGES = {
         (*_DATA, *METHOD_STAGES, "calibrated", "data_dir", "evaluation"),
     ),
     "generation": Stage("06_qualitative_generation", ("data", "evaluation"), ("generation",)),
-    "report": Stage("07_report", ("evaluation", "generation"), ()),
+    # Its caveats can change while every table stays the same.
+    "report": Stage("07_report", ("evaluation", "generation"), (), watches=("provenance",)),
 }
 
 

@@ -49,9 +49,8 @@ class Run:
             if need not in manifest["stages"]:
                 raise self._too_early(need, changed=True)
         inputs = ["model", *(need for need in needs if need != "data")] if needs else []
-        if stage == "report":  # its caveats can change while every table stays the same
-            inputs.append("provenance")
-        self._read = {name: manifest["artifacts"].get(name) for name in inputs}
+        self._read = {name: manifest["artifacts"][name] for name in inputs}
+        self._read |= {name: manifest["artifacts"].get(name) for name in STAGES[stage].watches}
 
     def __repr__(self) -> str:
         return f"Run of {self.params.model} on {self.params.data} data, in {self._shown_folder}"
