@@ -67,12 +67,12 @@ def save_tables(
 ) -> list[str]:
     """Store the tables and their provenance. Returns the caveats that the report will carry."""
     params, tables = run.params, {**training, **evaluation}
-    files = _describe_files(params, _paths(tables))
+    files, file_notes = _describe_files(params, tables)
     real = {name: t.rows for name, t in training.items() if not is_placebo(name)}
     if "anchor" in real:
         real["tv-calibrated"] = pd.concat([real["tv-calibrated"], real.pop("anchor")]).fillna("")
     shared = overlaps(real, {name: table.rows for name, table in evaluation.items()})
-    notes = _notes(params, tables, shared, files)
+    notes = _notes(params, tables, shared) + file_notes
     biased = params.task_vectors.biased_model
     data = {
         "illustration": params.data == "starter",
@@ -112,27 +112,27 @@ def _describe_table(params: Params, table: Table) -> dict[str, Any]:
     return {"rows": len(table.rows), "dropped": table.dropped, "files": files}
 
 
-def _paths(tables: Mapping[str, Table]) -> list[Path]:
-    return sorted({path for table in tables.values() for path in table.files})
-
-
-def _is_public(params: Params, path: Path) -> bool:
-    return params.data == "public" and path.is_relative_to(data_folder(params))
-
-
-def _describe_files(params: Params, paths: list[Path]) -> dict[str, Any]:
-    folder, described = data_folder(params), {}
-    for path in paths:
-        matches = sources.matches_upstream(path, folder) if _is_public(params, path) else None
-        described[_file_name(params, path)] = {
-            "sha256": file_sha256(path),
-            "matches_upstream": matches,
-        }
-    return described
+def _describe_files(params: Params, tables: Mapping[str, Table]) -> tuple[dict, list[str]]:
+    """Each file's checksum, and notes on the public files that are not their publishers' own."""
+    folder, described, differing, supplied = data_folder(params), {}, [], []
+    for path in sorted({path for table in tables.values() for path in table.files}):
+        name, matches = _file_name(params, path), None
+        if params.data == "public" and path.is_relative_to(folder):
+            if not sources._pin_of(path, folder):
+                supplied.append(name)
+            elif (matches := sources.matches_upstream(path, folder)) is False:
+                differing.append(name)
+        described[name] = {"sha256": file_sha256(path), "matches_upstream": matches}
+    notes = {
+        "These files differ from their publishers' copies": differing,
+        "These files were supplied in place of their publishers' downloads, and may be subsets or "
+        "stand-ins": supplied,
+    }
+    return described, [f"{note}: {', '.join(names)}." for note, names in notes.items() if names]
 
 
 def _notes(
-    params: Params, tables: Mapping[str, Table], shared: dict[str, dict[str, int]], files: dict
+    params: Params, tables: Mapping[str, Table], shared: dict[str, dict[str, int]]
 ) -> list[str]:
     notes = [
         f"{method} trained on text from {count} of {len(tables[name].rows)} rows of {name}."
@@ -152,17 +152,6 @@ def _notes(
         notes.append(
             "tv-calibrated is held in place on WikiText's training split, so WikiText understates "
             "its cost on other text. See the perplexity of the benchmarks' own sentences."
-        )
-    if differing := [name for name, file in files.items() if file["matches_upstream"] is False]:
-        notes.append(f"These files differ from their publishers' copies: {', '.join(differing)}.")
-    if supplied := [
-        _file_name(params, path)
-        for path in _paths(tables)
-        if _is_public(params, path) and sources._stands_in(path, data_folder(params))
-    ]:
-        notes.append(
-            "These files were supplied in place of their publishers' downloads, and may be "
-            f"subsets or stand-ins: {', '.join(supplied)}."
         )
     if params.own_data.perplexity_text:
         notes.append("Perplexity is measured on own_data.perplexity_text, in WikiText's place.")

@@ -55,14 +55,13 @@ def _fetch(folder: Path, *, few_shot: bool = False) -> list[Path]:
     return [path for name in wanted for path in _require(folder, name)]
 
 
-def _stands_in(path: Path, folder: Path) -> bool:
-    """Whether a file in `folder` takes the place of a download, under a name of its own."""
-    return all(folder / pin.name != path for pin in _pins.PINS)
+def _pin_of(path: Path, folder: Path) -> _pins.Pin | None:
+    """The download that a file in `folder` is named after. A stand-in has none."""
+    wanted = path.resolve()
+    return next((pin for pin in _pins.PINS if (folder / pin.name).resolve() == wanted), None)
 
 
 def matches_upstream(path: Path, folder: Path) -> bool | None:
     """Whether a file in `folder` is exactly its publisher's; None if no checksum is pinned."""
-    for pin in _pins.PINS:
-        if pin.checksum and (folder / pin.name).resolve() == path.resolve():
-            return _pins.has_checksum(path, pin.checksum)
-    return None
+    pin = _pin_of(path, folder)
+    return _pins.has_checksum(path, pin.checksum) if pin and pin.checksum else None
