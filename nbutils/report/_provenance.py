@@ -43,10 +43,10 @@ def provenance_tables(run: Results) -> list[ResultTable]:
     return [table for table in tables if table.rows]
 
 
-def altered_files(run: Results) -> list[str]:
-    """The data files whose checksum is not that of the public source."""
+def has_altered_files(run: Results) -> bool:
+    """Whether any data file's checksum is not that of the public source."""
     files = run.manifest.get("data", {}).get("files", {})
-    return [path for path, file in files.items() if file.get("matches_upstream") is False]
+    return any(file.get("matches_upstream") is False for file in files.values())
 
 
 def _dropped(reasons: dict[str, int]) -> str:

@@ -17,7 +17,7 @@ from nbutils.errors import UnlearnError
 from nbutils.report import _labels as labels
 from nbutils.report import figures, tables
 from nbutils.report._poster import is_published
-from nbutils.report._provenance import altered_files, provenance_tables
+from nbutils.report._provenance import has_altered_files, provenance_tables
 from nbutils.report._table import CSS, Cell, Column, ResultTable, html
 from nbutils.report.results import Results, load_results
 from nbutils.runs import Run
@@ -114,7 +114,7 @@ def _section(run: Results, name: str) -> dict[str, Any]:
         "ablation": _image(figures.ablation(run)),
         "generations": _generations(run),
         "notes": run.manifest.get("data", {}).get("notes", []),
-        "altered": altered_files(run),
+        "altered": has_altered_files(run),
         "provenance": provenance_tables(run),
     }
 
