@@ -23,6 +23,11 @@ LONG = {
 NOTEBOOKS = {"pcgu": "02", "tv-2k": "03", "dpo": "04"}
 
 
+def heed_ctrl_c():
+    """A shell's background job, which the tests may be, ignores Ctrl-C and hands that down."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def start(params, tmp_path):
     stages.build_data(params)
     (tmp_path / "params.yaml").write_text(params.model_dump_json())
@@ -34,7 +39,7 @@ def start(params, tmp_path):
         NOTEBOOKS[params.methods[0]],
     ]
     with (tmp_path / "log").open("w") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+        process = subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=heed_ctrl_c)
     deadline = time.monotonic() + 240
     while steps_saved(params) < 3:
         assert process.poll() is None, (tmp_path / "log").read_text()
