@@ -27,6 +27,7 @@ def smoke(tiny_model, tmp_path):
 
     def make(architecture="gpt2", **changes):
         given = {"model": tiny_model(architecture), "output_dir": str(tmp_path / "run")}
+        given["compute.device"] = "cpu"  # the tolerances are a CPU's, and sharding needs two GPUs
         return load_params("smoke", given | {k.replace("__", "."): v for k, v in changes.items()})
 
     return make

@@ -82,7 +82,9 @@ def all_ended(processes):
 def test_after_kill_9_training_carries_on_to_the_same_numbers(
     smoke, tmp_path, capfd, method, processes
 ):
-    params = smoke(**LONG, methods=method, num_processes=processes)
+    # Sharded steps are slow enough for a few to outlast the kill.
+    shorter = {"pcgu__epochs": 6} if processes > 1 else {}
+    params = smoke(**LONG, **shorter, methods=method, num_processes=processes)
     process, children = start(params, tmp_path)
     process.kill()
     children[0].kill()  # the kernel; sharded workers must notice that by themselves
