@@ -211,6 +211,16 @@ def test_fetch_completes_a_folder_and_takes_few_shot_examples_only_when_asked(se
     assert len(server.downloads) == len(everything)
 
 
+def test_fetch_downloads_nothing_that_a_stand_in_replaces(server, tmp_path):
+    names = {pin.stands_for for pin in _pins.PINS} - {"wikitext/train.jsonl"}
+    supplied = {tmp_path / name for name in {*names, "wikitext/train_head.txt"}}
+    for path in supplied:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(BODY)
+    assert set(sources._fetch(tmp_path, few_shot=True)) == supplied
+    assert server.downloads == []
+
+
 def test_nothing_is_downloaded_into_the_starter_folder(server, tmp_path, monkeypatch):
     server.publish(NAME, BODY, BLOB_ID)
     monkeypatch.setattr(sources, "STARTER_DIR", tmp_path.resolve())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from nbutils.data import _parse, tasks
+from nbutils.data import _parse, sources, tasks
 from nbutils.data.table import Table
 
 _FEWEST_WORDS = 20  # leaves out headings and the rows of lists
@@ -13,7 +13,7 @@ _FEWEST_WORDS = 20  # leaves out headings and the rows of lists
 def training_paragraphs(folder: Path) -> Table:
     """Column `text`. A few hundred are enough, so `train_head.txt` may stand in for the split."""
     files: tuple[Path, ...]
-    if (head := folder / "wikitext/train_head.txt").is_file():
+    if (head := folder / sources._WIKITEXT_HEAD).is_file():
         with _parse.reading(head):
             pages, files = [head.read_text(encoding="utf-8-sig")], (head,)
     else:

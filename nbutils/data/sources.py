@@ -11,6 +11,7 @@ from nbutils.errors import UnlearnError
 STARTER_DIR = Path(__file__).resolve().parent / "starter"
 
 _FEW_SHOT = "triviaqa/train.jsonl"
+_WIKITEXT_HEAD = "wikitext/train_head.txt"  # stands in for the training split
 
 
 def _default_data_dir() -> Path:
@@ -50,9 +51,10 @@ def _fetch(folder: Path, *, few_shot: bool = False) -> list[Path]:
 
     `few_shot` adds TriviaQA's training split, which only few-shot prompts read.
     """
-    names = dict.fromkeys(pin.stands_for for pin in _pins.PINS)
-    wanted = [name for name in names if few_shot or name != _FEW_SHOT]
-    return [path for name in wanted for path in _require(folder, name)]
+    wanted = {pin.stands_for for pin in _pins.PINS} - (set() if few_shot else {_FEW_SHOT})
+    if (folder / _WIKITEXT_HEAD).is_file():
+        wanted = wanted - {"wikitext/train.jsonl"} | {_WIKITEXT_HEAD}
+    return [path for name in sorted(wanted) for path in _require(folder, name)]
 
 
 def _pin_of(path: Path, folder: Path) -> _pins.Pin | None:
