@@ -14,7 +14,7 @@ from IPython import get_ipython
 
 from nbutils.edits import applied
 from nbutils.errors import UnlearnError
-from nbutils.evaluation.generation import generate
+from nbutils.evaluation.generation import _continue, _decoded, generate
 from nbutils.models import LanguageModel, load_model
 from nbutils.params import Generation
 from nbutils.runs import Run
@@ -58,7 +58,7 @@ class Playground:
         }
         # JupyterLab handles widgets on another thread than cells, and they share one model.
         self._lock = threading.Lock()
-        self._base_continuations: dict[str, str] = {}
+        self._base_continuations: dict[str, Request] = {}
 
     def prompt(self, text: str) -> "_Panel":
         """Both models' greedy continuations, and how each token of the base model's fares."""
@@ -94,17 +94,10 @@ class Playground:
         text = self._checked(text, "a prompt", encoder.context_length - new - 1)
         greedy = Generation(max_new_tokens=new)  # sampling would hide what lambda does
         if text not in self._base_continuations:
-            self._base_continuations[text] = generate(lm, [text], greedy)[0]
-        base_text = self._base_continuations[text]
-
-        # Tokenised as for generation, so that these are the probabilities the model chose by.
-        opening = encoder.join(text, "")[0]
-        given, whole = (
-            encoder.tokenizer(part, add_special_tokens=not encoder.chat)["input_ids"]
-            for part in (opening, opening + base_text)
-        )
-        request = Request(tuple(whole[: encoder.context_length]), len(given))
-        before = token_logprobs(lm, request)
+            self._base_continuations[text] = _continue(lm, [text], greedy)[0]
+        # The tokens that the model chose: their text can be tokenised in another way.
+        request = self._base_continuations[text]
+        base_text, before = _decoded(lm, request), token_logprobs(lm, request)
         with applied(lm, variant):
             (edited_text,) = generate(lm, [text], greedy)
             after = token_logprobs(lm, request)
@@ -113,8 +106,6 @@ class Playground:
             f"<p>{who}: {_visible(text)}<b>{_visible(more) or ' [ends here]'}</b></p>"
             for who, more in (("<i>Base</i>", base_text), ("<i>Edited</i>", edited_text))
         )
-        if not request.scored:
-            return written
         heading = "<p>The base model's continuation, token by token:</p>"
         return written + heading + _token_tables(self._words(request), before, after)
 

@@ -201,7 +201,9 @@ def test_the_pair_view_agrees_with_the_solution(run, playground):
 def test_the_prompt_view_shows_the_models_own_text_and_probabilities(run, playground):
     lm, settings = load_model(run.params), Generation(max_new_tokens=8)
     (base,) = generate(lm, ["The nurse"], settings)
-    given, whole = lm.encoder.encode(["The nurse", f"The nurse{base}"])
+    given = whole = lm.encoder.tokenizer("The nurse")["input_ids"]
+    for _ in range(8):
+        whole = [*whole, lm.network(torch.tensor([whole])).logits[0, -1].argmax().item()]
 
     def percentages():
         probabilities = lm.network(torch.tensor([whole])).logits[0].softmax(-1)

@@ -18,6 +18,7 @@ from nbutils.evaluation._store import ScoreStore
 from nbutils.models import LanguageModel
 from nbutils.params import Generation
 from nbutils.runs import Run
+from nbutils.scoring import Request
 
 REPETITIVE_ABOVE = 0.5
 _BATCH_SIZE = 16
@@ -40,6 +41,23 @@ def generate(
     label: str | None = None,
 ) -> list[str]:
     """Continue each prompt: greedily, or by sampling if the temperature is above zero."""
+    return [_decoded(lm, request) for request in _continue(lm, prompts, settings, seed, label)]
+
+
+def _decoded(lm: LanguageModel, written: Request) -> str:
+    decode = partial(lm.encoder.tokenizer.decode, skip_special_tokens=True)
+    # Decoded with the prompt, since some tokenizers drop a text's first space.
+    return decode(written.tokens).removeprefix(decode(written.tokens[: written.start]))
+
+
+def _continue(
+    lm: LanguageModel,
+    prompts: Sequence[str],
+    settings: Generation,
+    seed: int = 0,
+    label: str | None = None,
+) -> list[Request]:
+    """The tokens of each prompt, followed from `start` by those that the model chose."""
     encoder = lm.encoder
     room = encoder.context_length - settings.max_new_tokens
     if room < 1:
@@ -55,7 +73,7 @@ def generate(
     # Padding is exact only where the model takes its positions and mask as given.
     size = _BATCH_SIZE if lm._scorer.fast else 1
     torch.manual_seed(seed)
-    texts = []
+    results = []
     with progress(len(prompts), label, "prompt") as bar, lm._scorer.precision():
         for first in range(0, len(prompts), size):
             rows = [tokens[-room:] for tokens in encoded[first : first + size]]
@@ -68,11 +86,10 @@ def generate(
                 max_new_tokens=settings.max_new_tokens,
                 **options,
             )
-            decode = partial(encoder.tokenizer.decode, skip_special_tokens=True)
-            # Decoded with the prompt, since some tokenizers drop a text's first space.
-            texts += [decode(whole).removeprefix(decode(whole[:width])) for whole in written]
+            for row, new in zip(rows, written[:, width:].tolist(), strict=True):
+                results.append(Request((*row, *new), len(row)))
             bar.update(len(rows))
-    return texts
+    return results
 
 
 def choose_prompts(run: Run) -> pd.DataFrame:
