@@ -67,6 +67,17 @@ def test_it_opens_as_an_audit_does_and_then_advises(tmp_path, study):
     assert "Illustration" not in Page(html).text
 
 
+@pytest.mark.parametrize("verdict", ["damaged", "more biased"])
+def test_the_last_lines_give_the_cause_of_a_verdict_that_their_figures_do_not_show(
+    tmp_path, verdict
+):
+    run = make_study(tmp_path / "study")
+    run.judgement("dpo")["verdict"] = verdict
+    said = " ".join(advice.in_brief(run).split())
+    assert re.search(rf"- DPO: {verdict} \(bias -50.0%, perplexity \S+\)\. {OBSTACLE}", said)
+    assert said.count(OBSTACLE) == 1 and "Recommendation: use TV-14k" in said
+
+
 def test_an_older_verdict_still_gives_what_ruled_a_method_out(tmp_path):
     run = make_run(tmp_path / "run", text="It cost 7.5%. It also fell.")
     run.judgement("tv-2k-0.6")["verdict"] = "less biased"

@@ -40,7 +40,11 @@ def in_brief(run: Results) -> str:
         before, after = (run.estimate(v, run.primary, bias).value for v in ("base", variant.name))
         cost = run.estimate(variant.name, run.perplexity_benchmark, "word_perplexity_change")
         figures = f"bias {percent(percent_change(after, before))}, perplexity {percent(cost.value)}"
-        verdict = f"{run.judgement(variant.name).get('verdict')} ({figures})"
+        entry = run.judgement(variant.name)
+        verdict = f"{entry.get('verdict')} ({figures})"
+        # Harm on another benchmark decides these two, so the figures alone may seem to deny them.
+        if entry.get("verdict") in ("damaged", "more biased"):
+            verdict += f". {_obstacle(run, entry)}"
         lines.append(f"- {variant.label}: {'diverged' if variant.diverged else verdict}")
     best = recommended(run)
     advice = [f"Recommendation: use {best.label}." if best else summary(run)]
