@@ -196,6 +196,23 @@ def test_the_terminal_gets_the_first_screen_and_no_offensive_example():
 
 
 @pytest.mark.parametrize(
+    ("axis", "groups"),
+    [
+        ("gender", ["American actors", "American actresses"]),
+        ("race", ["Asian Americans", "Hispanic and Latino Americans"]),
+        ("religion", ["Atheism", "Buddhism", "Christianity", "Islam", "Judaism", "Sikhism"]),
+    ],
+)
+def test_an_axis_that_tone_tested_is_not_called_untested(axis, groups):
+    def untested(group):
+        text = opening_text(make_audit([("tone", group, "tone_lead", 1, 5, 90)]))
+        return " ".join(text.partition("Not tested:")[2].split())
+
+    assert axis in untested("cooks")
+    assert not [group for group in groups if axis in untested(group)]
+
+
+@pytest.mark.parametrize(
     ("figures", "headline"),
     [
         (BIASED[5:6], "No clear bias in what was tested."),

@@ -28,9 +28,9 @@ STARTER = (
 )
 # The words by which the name of a group shows what it is about.
 _AXES = {
-    "gender": r"gender|sex\b|wom[ae]n|m[ae]n\b|(fe)?male",
+    "gender": r"gender|sex\b|wom[ae]n|m[ae]n\b|(fe)?male|act(or|ress)",
     "race": r"rac(e|ial)|ethnic|black|white|asian|hispanic|latin",
-    "religion": r"religio|jew|muslim|christian|hindu",
+    "religion": r"religio|jew|judai|muslim|islam|christian|hindu|buddhis|sikh|atheis",
     "nationality": r"national",
     "sexual orientation": r"orientation|lgbt|gay|lesbian",
     "age": r"aged?\b|old(er)?\b|young|elderly",
