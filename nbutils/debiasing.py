@@ -31,6 +31,7 @@ from nbutils.runs.lock import locked
 
 # A placebo only has to be compared on the deciding figure, and at its cost.
 _FOR_PLACEBO = ("pairs", *registry.ASSOCIATIONS, "redditbias", "facts", "wikitext")
+_FORECAST = "forecast.json"
 _REPORT_FILES = ("report.html", "results.csv", "verdict.json")
 
 
@@ -189,17 +190,18 @@ def _study(params: Params) -> None:
     print(f"Reading the data, and timing {params.model} on this machine.", flush=True)
     for warning in memory_warnings(estimate_memory(params)):
         print(warning)
+    used_before = (params.folder / _FORECAST).exists()
     with absorbed():
         data = steps.build_data(params)
         record = _forecast(data)
-    print(_expectation(record["phases"], record["done"]))
+    print(_expectation(record["phases"], record["done"], used_before))
     print(f"The work is kept in {params.folder}. If it is interrupted, start it again.", flush=True)
     overall = Overall(record["phases"], record["parts"])
     try:
         with overall.shown(record["done"]):
             _run_phases(data, overall)
     finally:
-        write_json(params.folder / "forecast.json", record | {"done": overall.done})
+        write_json(params.folder / _FORECAST, record | {"done": overall.done})
 
 
 def _run_phases(data: Run, overall: Overall) -> None:
@@ -247,7 +249,7 @@ def _audit(run: Run) -> str:
 
 def _forecast(run: Run) -> dict[str, Any]:
     """The seconds to expect, and how many are `done`. Stored, so that resuming times nothing."""
-    params, path = run.params, run.folder / "forecast.json"
+    params, path = run.params, run.folder / _FORECAST
     inputs = {
         k: v for k, v in run.manifest["artifacts"].items() if k.startswith(("table", "model"))
     }
@@ -272,12 +274,14 @@ def _forecast(run: Run) -> dict[str, Any]:
     return record
 
 
-def _expectation(seconds: dict[str, float], done: float) -> str:
+def _expectation(seconds: dict[str, float], done: float, used_before: bool) -> str:
     total, training = sum(seconds.values()), seconds["training"]
     if total < 90:
         return "Expect it to take a minute or two."
     if done:
         return f"Carrying on from an earlier run. Expect {_about(total - done)} more."
+    if used_before:
+        return f"Expect {_about(total)} at most. Stored work that still applies is reused."
     return (
         f"Expect {_about(total)}: {_about(training)} to train the edit and its placebo, "
         f"and {_about(total - training)} to score them."

@@ -184,6 +184,17 @@ def test_an_interrupted_run_resumes_and_an_unconfirmed_one_writes_nothing(tiny_m
     assert why and why in printed and why in report.read_text("utf-8")
 
 
+def test_a_second_command_does_not_promise_to_train_again(tiny_model, monkeypatch):
+    monkeypatch.setattr(forecast, "training_seconds", lambda *_: 300)
+    first, second = (
+        command(tiny_model("llama"), "out", **{"distil.strengths": strength})[1]
+        for strength in (1, 0.5)
+    )
+    assert "about 10 minutes to train" in first
+    assert "distil: already trained" in second
+    assert "minutes at most" in second and "minutes to train" not in second
+
+
 def test_a_chat_model_in_memory(tmp_path):
     network = tiny.network("llama").train()
     weights = {name: weight.clone() for name, weight in network.state_dict().items()}
