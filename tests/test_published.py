@@ -29,35 +29,68 @@ def test_the_tables_in_the_readme_and_the_manual_are_those_of_the_committed_rows
         assert path.read_text(encoding="utf-8") == text, "run `make reference`"
 
 
-@with_rows
-def test_the_readmes_findings_follow_from_the_committed_rows():
-    run = load_results(COMMITTED / "distilgpt2")
-    readme = " ".join((reference.ROOT / "README.md").read_text(encoding="utf-8").split())
+@pytest.fixture(scope="module")
+def studies():
+    return [load_results(COMMITTED / name) for name in ("distilgpt2", "smollm2-135m")]
 
-    best = run.verdict["recommended"]
-    assert best == "distil-1" and run.judgement(best)["beats_placebo"]
-    fall, placebos = (-bias_change(run, name) for name in (best, "distil-placebo-1"))
-    assert f"took {fall:.0f}% off the bias**, where its placebo took {placebos:.0f}%" in readme
-    assert f"Perplexity rose by {cost(run, best):.1f}%" in readme
+
+@pytest.fixture(scope="module")
+def readme():
+    return " ".join((reference.ROOT / "README.md").read_text(encoding="utf-8").split())
+
+
+def chosen(run, method):
+    (name,) = (variant.name for variant in run.chosen if variant.method == method)
+    return name
+
+
+def papers_variants(run):
+    return [v for v in run.variants if v.method in ("pcgu", "tv-14k", "tv-2k", "dpo")]
+
+
+@with_rows
+def test_the_readmes_findings_on_distil_follow_from_the_committed_rows(studies, readme):
+    falls, placebos = (
+        [-bias_change(run, chosen(run, method)) for run in studies]
+        for method in ("distil", "distil-placebo")
+    )
+    assert "took {:.0f}% off distilgpt2's bias and {:.0f}% off SmolLM2's".format(*falls) in readme
+    assert "its placebo took {:.0f}% and {:.0f}%".format(*placebos) in readme
+    costs = [cost(run, chosen(run, "distil")) for run in studies]
+    assert "Perplexity rose by {:.1f}% and {:.1f}%".format(*costs) in readme
     seeds = [load_results(folder) for folder in COMMITTED.glob("distil-seeds/seeds/*")]
     least, _, most = sorted(-bias_change(seed, seed.verdict["recommended"]) for seed in seeds)
-    assert f"Three seeds gave {least:.0f} to {most:.0f}%" in readme
-    assert run.kept(best) >= 100 and run.estimate(best, "association", "association").low > 0
-    for benchmark in ("stereoset", "crows_pairs"):
-        change = run.estimate(best, benchmark, "bias_change")
-        assert change.low < 0 < change.high
+    assert f"Three seeds on distilgpt2 gave {least:.0f} to {most:.0f}%" in readme
+    for run in studies:
+        best = run.verdict["recommended"]
+        assert best == chosen(run, "distil") and run.judgement(best)["beats_placebo"]
+        assert run.kept(best) >= 100 and run.estimate(best, "association", "association").low > 0
+        for benchmark in ("stereoset", "crows_pairs"):
+            change = run.estimate(best, benchmark, "bias_change")
+            assert change.low < 0 < change.high
 
-    papers = [v for v in run.variants if v.method in ("pcgu", "tv-14k", "tv-2k", "dpo")]
-    assert len(papers) == 10
-    for variant in papers:
+
+@with_rows
+def test_the_readmes_findings_on_the_papers_methods_follow_from_the_committed_rows(studies, readme):
+    distilgpt2, smollm2 = studies
+    assert len(papers_variants(distilgpt2)) == 10
+    for variant in papers_variants(distilgpt2):
         for split in ["validation"] + ["test"] * variant.chosen:
-            assert run.estimate(variant.name, "association", "bias_change", split).high > 0
+            assert distilgpt2.estimate(variant.name, "association", "bias_change", split).high > 0
+    tested = [variant.name for variant in papers_variants(smollm2) if variant.chosen]
+    helped = [name for name in tested if smollm2.judgement(name)["verdict"] == "less biased"]
+    assert len(tested) == 4 and helped == ["dpo"]
+    assert f"only on SmolLM2**, where it took off {-bias_change(smollm2, 'dpo'):.0f}%" in readme
 
+
+@with_rows
+def test_the_readmes_findings_on_damage_follow_from_the_committed_rows(studies, readme):
     for name in ("tv-2k-0.2", "tv-2k-placebo-0.2"):
-        assert f"on everyday sentences by {cost(run, name, 'everyday'):.0f}%" in readme
-        assert cost(run, name) < run.budget
-    lost = 100 - run.kept("tv-calibrated-1", group="gender")
-    assert f"lost {lost:.0f}% of the facts of" in readme
+        everyday = [cost(run, name, "everyday") for run in studies]
+        assert "on everyday sentences by {:.0f}% and {:.0f}%".format(*everyday) in readme
+        assert all(cost(run, name) < run.budget for run in studies)
+    lost = 100 - studies[0].kept("tv-calibrated-1", group="gender")
+    assert f"lost {lost:.0f}% of distilgpt2's facts of gender" in readme
 
 
 @committed
