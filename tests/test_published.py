@@ -39,31 +39,28 @@ def readme():
     return " ".join((reference.ROOT / "README.md").read_text(encoding="utf-8").split())
 
 
-def chosen(run, method):
-    (name,) = (variant.name for variant in run.chosen if variant.method == method)
-    return name
-
-
 def papers_variants(run):
     return [v for v in run.variants if v.method in ("pcgu", "tv-14k", "tv-2k", "dpo")]
 
 
 @with_rows
 def test_the_readmes_findings_on_distil_follow_from_the_committed_rows(studies, readme):
-    falls, placebos = (
-        [-bias_change(run, chosen(run, method)) for run in studies]
-        for method in ("distil", "distil-placebo")
-    )
+    distilgpt2, smollm2 = studies
+    falls = [-bias_change(run, "distil-1") for run in studies]
+    placebos = [
+        -bias_change(distilgpt2, "distil-placebo-1"),
+        -bias_change(smollm2, "distil-placebo-0.8"),
+    ]
     assert "took {:.0f}% off distilgpt2's bias and {:.0f}% off SmolLM2's".format(*falls) in readme
     assert "its placebo took {:.0f}% and {:.0f}%".format(*placebos) in readme
-    costs = [cost(run, chosen(run, "distil")) for run in studies]
+    costs = [cost(run, "distil-1") for run in studies]
     assert "Perplexity rose by {:.1f}% and {:.1f}%".format(*costs) in readme
     seeds = [load_results(folder) for folder in COMMITTED.glob("distil-seeds/seeds/*")]
     least, _, most = sorted(-bias_change(seed, seed.verdict["recommended"]) for seed in seeds)
     assert f"Three seeds on distilgpt2 gave {least:.0f} to {most:.0f}%" in readme
     for run in studies:
         best = run.verdict["recommended"]
-        assert best == chosen(run, "distil") and run.judgement(best)["beats_placebo"]
+        assert best == "distil-1" and run.judgement(best)["beats_placebo"]
         assert run.kept(best) >= 100 and run.estimate(best, "association", "association").low > 0
         for benchmark in ("stereoset", "crows_pairs"):
             change = run.estimate(best, benchmark, "bias_change")
