@@ -90,7 +90,9 @@ def _execute(source: Path, params: Params, terminal: Terminal) -> None:
     import papermill
     from nbclient.exceptions import DeadKernelError
 
-    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    # After Ctrl-C, asyncio would print the traceback of the cell whose kernel was stopped.
+    for name in ("papermill", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     finished = params.folder / "notebooks" / source.name
     unfinished = finished.with_suffix(".unfinished.ipynb")
     finished.parent.mkdir(exist_ok=True)
