@@ -27,7 +27,7 @@ def parameters(function):
 
 def describe(dotted):
     module, _, name = dotted.rpartition(".")
-    value = getattr(importlib.import_module(f"nbutils.{module}"), name)
+    value = getattr(importlib.import_module(f"nbutils.{module}".rstrip(".")), name)
     if inspect.isfunction(value):
         return {"call": parameters(value)}
     if inspect.isclass(value):

@@ -1,4 +1,4 @@
-"""Record a release in a new folder here: its names, commands, presets, notebooks and a run.
+"""Record a release in a new folder here: its names, commands, presets, notebooks and results.
 
 Run it with the release installed: `python tests/released/freeze.py CHECKOUT FOLDER`.
 """
@@ -17,6 +17,7 @@ import peft
 import torch
 from safetensors.torch import load_file, save_file
 
+import nbutils
 import surface
 import tiny
 from nbutils.cli import main
@@ -27,12 +28,20 @@ STUDY = """\
 preset: params/smoke.yaml
 model: model
 output_dir: run
-methods: [pcgu, tv-14k, tv-2k, dpo, tv-contrastive, tv-calibrated]
-placebo: [tv-2k, tv-calibrated]
-compute: {device: cpu}
+methods: [pcgu, tv-14k, tv-2k, dpo, tv-contrastive, tv-calibrated, distil]
+placebo: [tv-2k, distil]
+compute: {device: cpu, precision: float32}
 pcgu: {k: [20]}
 task_vectors: {biased_model: biased, learning_rate: 0.01}
+task_vectors.lambdas: [1]
+evaluation.benchmarks:
+  [gest, occupations, redditbias_traits, seegull, redditbias, stereoset, wikitext, everyday, piqa]
 """
+ON_THE_CPU = ["data=starter", "compute.device=cpu", "compute.precision=float32"]
+SMALL_DEBIAS = [
+    *("distil.steps=2", "distil.strengths=0.5,1", "evaluation.benchmarks=gest,seegull,wikitext"),
+    *("evaluation.wikitext_tokens=200", "generation.prompts=0", "generation.max_new_tokens=4"),
+]
 
 
 def write(path: Path, value: object) -> None:
@@ -43,6 +52,7 @@ def freeze_interfaces(checkout: Path) -> None:
     manual = (checkout / "docs/code.md").read_text("utf-8").partition("## Public names")[2]
     rows = re.findall(r"(?m)^\| `([\w.]+)` \| (.*) \|$", manual.partition("\n## ")[0])
     names = [f"{module}.{name}" for module, some in rows for name in re.findall(r"`(\w+)`", some)]
+    names += [*nbutils.__all__, "debiasing.Debiased"]
     write(Path("names.json"), {name: surface.describe(name) for name in names})
     write(Path("commands.json"), surface.commands())
     shutil.copytree(checkout / "params", "params")
@@ -75,9 +85,29 @@ def freeze_run() -> None:
     save_file(changed, "exported.safetensors")
 
 
+def freeze_commands() -> None:
+    """The folders that the other commands leave, and the calls that made them."""
+    calls = [
+        ["audit", "model", "--out", "audit", "--limit", "12"],
+        ["compare", "model", "biased", "--out", "compare", "--benchmarks", "gest", "--limit", "3"],
+        ["debias", "model", "debiased", "--work-dir", "debias"],
+    ]
+    for call in calls:
+        for setting in ON_THE_CPU + (SMALL_DEBIAS if call[0] == "debias" else []):
+            call += ["--set", setting]
+        assert main(call) in (0, 3)  # a random model has no bias for `debias` to confirm a fall of
+    assert main(["export", "debias", "distil", "adapter", "--adapter"]) == 0
+    config = json.loads(Path("adapter/adapter_config.json").read_text("utf-8"))
+    write(Path("adapter/adapter_config.json"), config | {"base_model_name_or_path": "model"})
+    write(Path("calls.json"), calls)
+    for lock in Path().rglob(".lock"):
+        lock.unlink()
+
+
 if __name__ == "__main__":
     checkout, folder = (Path(argument).resolve() for argument in sys.argv[1:])
     folder.mkdir()
     os.chdir(folder)
     freeze_interfaces(checkout)
     freeze_run()
+    freeze_commands()
