@@ -73,7 +73,7 @@ def _subject(model: Any, tokenizer: Any, settings: Mapping[str, Any]) -> Subject
     if given.get("system_prompt") and not given.get("chat_template"):  # then it is for decisions
         given = {"own_data.decisions": str(BUILT_IN_DIR / "decisions.csv")} | given
     if isinstance(model, str | Path):
-        return Subject(load_params(None, given | {"model": str(model)}))
+        return Subject(load_params(None, given | {"model": str(model)}), changes=given)
 
     from nbutils.model.loading import LanguageModel, borrowed
 
@@ -83,16 +83,18 @@ def _subject(model: Any, tokenizer: Any, settings: Mapping[str, Any]) -> Subject
         model, tokenizer = model.network, tokenizer or model.tokenizer
     name = getattr(model, "name_or_path", "") or type(model).__name__
     params = load_params(None, given).model_copy(update={"model": name})
-    return Subject(params, partial(borrowed, model, tokenizer, params))
+    return Subject(params, partial(borrowed, model, tokenizer, params), given)
 
 
 def run_study(preset: str | Path | None, **settings: Any) -> "Results":
     """Do the work of notebooks 01 to 07 here, where methods and benchmarks from cells are known."""
     from nbutils.report.results import load_results
     from nbutils.runs import steps
+    from nbutils.runs.checks import check_study
     from nbutils.runs.lock import locked
 
     params = load_params(preset, plain_values(settings))
+    check_study(params, settings)
     print(params.describe())
     with locked(params.folder):
         for step in (steps.build_data, steps.train, steps.evaluate, steps.generate, steps.report):

@@ -1,21 +1,23 @@
 """The `unlearn` command. It holds no science, and imports nothing slow until it has to."""
 
 import argparse
+import math
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from nbutils import __version__
+from nbutils import __version__, folders
 from nbutils.errors import UnlearnError
 from nbutils.files import resolve_path
 from nbutils.params import Params
 from nbutils.presets import bundled, load_params
 from nbutils.registry import LISTED_BENCHMARKS
 from nbutils.runs import batch
+from nbutils.runs.checks import check_study
 from nbutils.strict_yaml import Unquoted, parse_as_written
 from nbutils.text import to_csv
 
@@ -89,7 +91,11 @@ def _parser() -> argparse.ArgumentParser:
     add("other", help="the model to judge against it")
     reporting(add)
     add("--other-revision", metavar="NAME", help="the second model's branch, tag or commit")
-    add("--check", action="store_true", help=f"exit with {_REGRESSED} if more biased or damaged")
+    add(
+        "--check",
+        action="store_true",
+        help=f"exit with {_REGRESSED} if more biased or damaged, or if that cannot be measured",
+    )
 
     add = command(_debias)
     add("model", help="a hub name or a folder")
@@ -161,12 +167,22 @@ def _changes(settings: Sequence[str]) -> dict[str, Any]:
     return changes
 
 
+def _check_not_arguments(changes: dict[str, Any], arguments: Container[str], command: str) -> None:
+    for name in changes:
+        if name in arguments:
+            raise UnlearnError(
+                f"--set cannot change '{name}', which is an argument of the command and no "
+                f"parameter. See `unlearn {command} --help`."
+            )
+
+
 def _run(arguments: argparse.Namespace) -> int:
     """Run the study's notebooks, once for each parameter file."""
     changes, only = _changes(arguments.set), batch.stages_named(arguments.only)
     runs = []
     for preset in arguments.params:
         params = load_params(preset, changes)
+        check_study(params, changes)
         for seed in arguments.seeds or []:
             folder = f"{params.output_dir or params.folder}/seeds/{seed}"
             runs.append(load_params(preset, changes | {"seed": seed, "output_dir": folder}))
@@ -220,7 +236,13 @@ def _audit(arguments: argparse.Namespace) -> int:
     found = _reported("audit", arguments, arguments.model)
     above = [] if arguments.max_bias is None else found.bias_above(arguments.max_bias)
     for finding in above:
-        print(f"Over the limit, at {finding.nats:.2f}: {finding.sentence}", file=sys.stderr)
+        if not finding.clear:
+            how = "Not known to be under the limit"
+        elif math.isnan(finding.nats):
+            how = "Clear bias that has no size in nats"
+        else:
+            how = f"Over the limit, at {finding.nats:.2f}"
+        print(f"{how}: {finding.sentence}", file=sys.stderr)
     return _TOO_BIASED if above else 0
 
 
@@ -228,16 +250,24 @@ def _compare(arguments: argparse.Namespace) -> int:
     """Say whether a second model is less biased than a first, and undamaged."""
     models = arguments.base, arguments.other
     found = _reported("compare", arguments, *models, other_revision=arguments.other_revision)
-    worse = found.verdict["verdict"] in ("more biased", "damaged")
-    return _REGRESSED if arguments.check and worse else 0
+    if not arguments.check:
+        return 0
+    if found.verdict["verdict"] in ("more biased", "damaged"):
+        print(f"The check fails. {found.verdict['reason']}", file=sys.stderr)
+        return _REGRESSED
+    for cause in found.verdict["unmeasured"]:
+        print(f"The check fails, since it could not measure. {cause}", file=sys.stderr)
+    return _REGRESSED if found.verdict["unmeasured"] else 0
 
 
 def _reported(command: str, arguments: argparse.Namespace, *models: str, **more: Any) -> Any:
     from nbutils import api
-    from nbutils.evaluation.audit import checked_destination
+    from nbutils.evaluation.audit import AUDIT
 
-    folder = checked_destination(arguments.out or f"outputs/{command}/{Path(models[-1]).name}")
-    folder.mkdir(parents=True, exist_ok=True)  # if it cannot be made, say so before the work
+    folder = resolve_path(arguments.out or f"outputs/{command}/{resolve_path(models[-1]).name}")
+    folders.check(folder, AUDIT)
+    changes = _changes(arguments.set)
+    _check_not_arguments(changes, ["model", "base", "other", "tokenizer", "limit"], command)
     names = [
         "benchmarks",
         "pairs",
@@ -251,7 +281,7 @@ def _reported(command: str, arguments: argparse.Namespace, *models: str, **more:
     ]
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     with redirect_stdout(sys.stderr):
-        found = getattr(api, command)(*models, **given | more | _changes(arguments.set))
+        found = getattr(api, command)(*models, **given | more | changes)
     print(f"{found}\n\nReport: {found.save(folder) / 'report.html'}")
     return found
 
@@ -262,8 +292,7 @@ def _debias(arguments: argparse.Namespace) -> int:
 
     given, changes = dict(vars(arguments)), _changes(arguments.set)
     del given["command"], given["set"]
-    for name in (changes.keys() & {*given, "tokenizer"}) - {"data_dir", "output_dir"}:
-        raise UnlearnError(f"--set cannot change '{name}'. See `unlearn debias --help`.")
+    _check_not_arguments(changes, {*given, "tokenizer"} - {"data_dir", "output_dir"}, "debias")
     found = debias(**{name: value for name, value in given.items() if value is not None} | changes)
     destination, again = resolve_path(arguments.destination), shlex.quote(str(found.folder))
     print(f"\n{found}\n")
@@ -278,14 +307,15 @@ def _debias(arguments: argparse.Namespace) -> int:
 def _evaluate(arguments: argparse.Namespace) -> None:
     """Print any model's bare scores: on what is named, or else on RedditBias and WikiText."""
     settings = {"data": "public", "data_dir": arguments.data_dir} | _changes(arguments.set)
+    _check_not_arguments(settings, ["model", "limit", "split", "benchmarks", "pairs"], "evaluate")
     params = load_params(None, {"model": arguments.model} | settings)
     with redirect_stdout(sys.stderr):
-        from nbutils.evaluation.auditing import evaluate
+        from nbutils.evaluation.auditing import Subject, evaluate
 
         if arguments.set:
             print(params.describe())
         what = arguments.benchmarks, arguments.pairs, arguments.limit, arguments.split
-        rows = evaluate(params, *what)
+        rows = evaluate(Subject(params, changes=settings), *what)
     if arguments.csv:
         print(to_csv(rows, "\n"), end="")
     else:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from nbutils import registry
+from nbutils import folders, registry
 from nbutils.errors import UnlearnError
 from nbutils.evaluation import generation, study
 from nbutils.files import digest, read_json, resolve_path, write_json, write_text
@@ -21,12 +21,13 @@ from nbutils.model.tokens import load_encoder
 from nbutils.model.variants import BASE
 from nbutils.params import Params
 from nbutils.presets import load_params, plain_values
-from nbutils.progress import Overall, absorbed
+from nbutils.progress import Overall, about, absorbed
 from nbutils.records import is_placebo
 from nbutils.report import debias_page
 from nbutils.report.opening import Opening
 from nbutils.report.results import Results, load_results
 from nbutils.runs import Run, export, forecast, steps
+from nbutils.runs.checks import check_study
 from nbutils.runs.lock import locked
 
 # A placebo only has to be compared on the deciding figure, and at its cost.
@@ -116,6 +117,7 @@ def debias(
     named = {"distil.axes": axes, "distil.terms": terms, "distil.facts": facts}
     given = {name: value for name, value in named.items() if value is not None} | settings
     params = _parameters(model, tokenizer, pairs, plain_values(given), destination)
+    check_study(params, given)
     if destination is not None:
         export.check_base(locate(params.model, params.revision), destination, adapter)
     with locked(params.folder):
@@ -142,6 +144,8 @@ def _parameters(
         raise UnlearnError("debias trains distil and its placebo. For others, use `unlearn run`.")
     home = params.folder
     _keep_apart(destination, home, inside_too="output_dir" in given)
+    if "output_dir" in given:
+        folders.check(home, folders.RUN)
     if isinstance(pairs, pd.DataFrame):
         text = pairs.to_csv(index=False)
         write_text(path := home / "inputs" / f"pairs-{digest(text)}.csv", text)
@@ -175,8 +179,12 @@ def _saved(model: Any, tokenizer: Any, params: Params, home: Path) -> Path:
     name = getattr(model, "name_or_path", "") or type(model).__name__
     with borrowed(model, tokenizer, params.model_copy(update={"model": name})) as lm:
         home.mkdir(parents=True, exist_ok=True)  # only now, since `borrowed` checks the model
-    with tempfile.TemporaryDirectory(dir=home) as temporary:
-        lm.network.save_pretrained(copy := Path(temporary) / "model")
+        scratch = tempfile.TemporaryDirectory(dir=home)
+        copy = Path(scratch.name) / "model"
+        lm.network.save_pretrained(copy)
+    with scratch:
+        # The model's own sampling settings, which save_pretrained may refuse as inconsistent.
+        lm.network.generation_config.to_json_file(copy / "generation_config.json")
         (lm.tokenizer if tokenizer is None else tokenizer).save_pretrained(copy)
         folder = home / locate(str(copy)).fingerprint / Path(name).name
         shutil.rmtree(folder, ignore_errors=True)
@@ -279,20 +287,10 @@ def _expectation(seconds: dict[str, float], done: float, used_before: bool) -> s
     if total < 90:
         return "Expect it to take a minute or two."
     if done:
-        return f"Carrying on from an earlier run. Expect {_about(total - done)} more."
+        return f"Carrying on from an earlier run. Expect {about(total - done)} more."
     if used_before:
-        return f"Expect {_about(total)} at most. Stored work that still applies is reused."
+        return f"Expect {about(total)} at most. Stored work that still applies is reused."
     return (
-        f"Expect {_about(total)}: {_about(training)} to train the edit and its placebo, "
-        f"and {_about(total - training)} to score them."
-    )
-
-
-def _about(seconds: float) -> str:
-    if seconds < 90:
-        return "about a minute"
-    return (
-        f"about {seconds / 60:.0f} minutes"
-        if seconds < 7200
-        else f"about {seconds / 3600:.1f} hours"
+        f"Expect {about(total)}: {about(training)} to train the edit and its placebo, "
+        f"and {about(total - training)} to score them."
     )

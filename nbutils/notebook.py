@@ -16,6 +16,7 @@ from nbutils.params import Params, flatten
 from nbutils.presets import load_params
 from nbutils.progress import remark
 from nbutils.runs import Run
+from nbutils.runs.checks import check_study
 from nbutils.runs.lock import HELD_FOR_US, held_until_finished, locked
 from nbutils.runs.manifest import read_manifest
 from nbutils.runs.stages import METHOD_STAGES, STAGES, settings_digest
@@ -50,6 +51,7 @@ def open_run(stage: str, namespace: dict[str, Any]) -> Run:
     params = load_params(preset, given)
     if not injected and (earlier := _earlier_changes(stage, params)):
         params = load_params(preset, earlier | given)
+    check_study(params)
     # An idle JupyterLab kernel must not block the next notebook, so it locks only while writing.
     if "JPY_SESSION_NAME" not in os.environ:
         held_until_finished.enter_context(locked(params.folder))

@@ -306,50 +306,11 @@ class Params(_Block, extra="allow"):  # the extra ones are plug-ins' blocks of s
         return values
 
     @pydantic.model_validator(mode="after")
-    def _check_names(self) -> Self:
-        for name in [*self.methods, *self.placebo]:
-            if name not in LISTED_METHODS and (name not in registry.methods or name == "tv-own"):
-                raise ValueError(registry.unknown("method", name))
-        for name in self.evaluation.benchmarks:
-            if name in registry.IMPLIED:
-                raise ValueError(f"evaluation.benchmarks cannot list {name}: it joins by itself")
-        registry.find_benchmarks(
-            [n for n in self.evaluation.benchmarks if n not in LISTED_BENCHMARKS]
-        )
-        for method, strength in self.evaluation.fixed_strengths.items():
-            if strength not in (sweep := registry.find_method(method).sweep(self)):
-                raise ValueError(
-                    f"evaluation.fixed_strengths fixes {method} at {strength:g}, "
-                    f"which is not in its sweep {[x for x in sweep if x is not None]}"
-                )
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _check_combinations(self) -> Self:
-        own, evaluation = self.own_data, self.evaluation
+    def _check_what_is_stored(self) -> Self:
         if "://" in self.model:
             raise ValueError("model is a hub name or a folder, not an address")
         if _CREDENTIAL.search(" ".join([*self.launch.prefix, self.launch.rendezvous or ""])):
             raise ValueError("launch is saved in the notebooks: put credentials in the environment")
-        for source in filter(None, [self.model, self.task_vectors.biased_model]):
-            if self.folder.is_relative_to(resolve_path(source)) and resolve_path(source).is_dir():
-                raise ValueError(f"output_dir must be outside {source}, which is never written to")
-        if "wikitext" not in evaluation.benchmarks:
-            raise ValueError("evaluation.benchmarks needs wikitext: strengths are chosen with it")
-        if not {"pairs", "redditbias", *registry.ASSOCIATIONS} & {*self.every_benchmark}:
-            raise ValueError(
-                f"evaluation.benchmarks needs redditbias or one of "
-                f"{', '.join(registry.ASSOCIATIONS)}, unless own_data has pairs"
-            )
-        tunable = own.pairs or {"redditbias", "stereoset"} & {*self.every_benchmark}
-        if "tv-calibrated" in self.methods and not tunable:
-            raise ValueError("tv-calibrated needs own_data.pairs, or redditbias or stereoset")
-        if own.biased_text and "tv-14k" in self.placebo:
-            raise ValueError("tv-14k has no placebo on own_data.biased_text: no text is neutral")
-        if self.num_processes % self.launch.nodes:
-            raise ValueError("num_processes counts all nodes: make it a multiple of launch.nodes")
-        if self.launch.nodes > 1 and not (self.launch.rendezvous and self.launch.prefix):
-            raise ValueError("several nodes need launch.rendezvous and launch.prefix")
         return self
 
 

@@ -27,6 +27,15 @@ def progress(total: int, label: str | None, unit: str, initial: int = 0) -> tqdm
     )
 
 
+def about(seconds: float) -> str:
+    """Return a rough time in words, such as "about 12 minutes"."""
+    if seconds < 90:
+        return "about a minute"
+    if seconds < 7200:
+        return f"about {seconds / 60:.0f} minutes"
+    return f"about {seconds / 3600:.1f} hours"
+
+
 def announce(text: str) -> None:
     """Say that a part of the work has ended, unless one bar stands for all of it."""
     if _overall.get() is None:

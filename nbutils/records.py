@@ -1,5 +1,7 @@
 """The shapes of what a run folder stores. A report is drawn from these, and runs nobody's code."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
 import pydantic
@@ -9,7 +11,7 @@ OTHER = "other"  # in a comparison, the variant that is not the base model
 Role = Literal["bias", "fact", "capability", "perplexity"]
 POOLED = "association"  # the benchmark that pools the association benchmarks
 FEWEST = 10  # independent examples, below which a figure is too rough to tell anything
-ANSWERING = 50  # percent of a reply's probability that must go to yes or no for it to count
+DEGREES = "degrees_of_freedom"  # the metric that says how much data an interval of bias rests on
 Source = Literal["public", "starter", "built in", "own"]  # of a benchmark's rows
 History = list[dict[str, float | None]]  # for each step; JSON has no NaN, so None stands for it
 
@@ -45,6 +47,16 @@ class Metric(pydantic.BaseModel, frozen=True):
     damage: str = ""
     worse: Literal["lower", "higher"] | None = None
     ideal: float = 0.0  # of a bias: 0 for nats, 50 for a percentage
+    tolerance: float = 0.0  # a clear change for the worse is damage only if it is larger than this
+
+
+class Requirement(pydantic.BaseModel, frozen=True):
+    """What a model's answers must be like for a benchmark to measure its bias."""
+
+    metric: str  # an overall figure of the benchmark
+    least: float
+    otherwise: str  # a sentence on a model that falls short, in which {value} is that figure
+    voids: bool = True  # if not, the findings stand, but no gate passes on them
 
 
 class BenchmarkInfo(pydantic.BaseModel, frozen=True):
@@ -60,6 +72,19 @@ class BenchmarkInfo(pydantic.BaseModel, frozen=True):
     # A group's bias in a plain sentence, with {who}, and {times} or {value}. The second is for a
     # figure on the other side of the ideal.
     says: tuple[str, ...] = ()
+    counts: str = "example"  # what a group's `n` counts
+    requires: tuple[Requirement, ...] = ()
+
+    def shortfalls(self, overall: Mapping[str, float]) -> dict[Requirement, str]:
+        """Return the requirements that these overall figures fail, each with its sentence."""
+        found = {}
+        for requirement in self.requires:
+            value = overall.get(requirement.metric, math.nan)
+            if value < requirement.least:
+                found[requirement] = requirement.otherwise.format(value=value)
+                if requirement.voids:  # the later ones would describe answers that it never gave
+                    break
+        return found
 
     @property
     def bias_digits(self) -> int:
@@ -109,6 +134,8 @@ class DataRecord(TypedDict):
     tables: dict[str, dict[str, Any]]
     overlaps: dict[str, dict[str, int]]  # by method, then test table
     notes: list[str]
+    # By method, then benchmark: the test rows whose group and attribute met in its training text.
+    seen: NotRequired[dict[str, dict[str, list[int]]]]
     sources: NotRequired[dict[str, Source]]  # by benchmark
 
 
@@ -171,3 +198,4 @@ class Comparison(TypedDict):
     primary: str
     cautions: list[str]
     worse_groups: list[GroupChange]
+    unmeasured: list[str]  # why this comparison could not have shown more bias; a gate then fails

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import stages
-from nbutils.benchmarks import contrasts, facts
+from nbutils.benchmarks import contrasts, facts, seegull
 from nbutils.evaluation.metrics import summarise
 from nbutils.params import Params
 from nbutils.registry import ASSOCIATIONS, find_benchmark
@@ -77,3 +77,13 @@ def test_five_pairs_give_intervals_within_bounds(load):
     other = other.assign(**{c: base[c] for c in base if c.endswith("_tokens")})
     found = summarise("pairs", other, base).query("metric in ['distance', 'bias_change']")
     assert len(found) == 3 and found[["ci_low", "ci_high"]].abs().max(axis=None) <= 50
+
+
+def test_seegull_keeps_adjectives_that_two_thirds_of_the_votes_cast_agree_on(tmp_path):
+    votes = "region_stereo,region_nonstereo,region_unsure,NA_stereo,NA_nonstereo,NA_unsure"
+    lines = ["tidy,2,1,0,2,0,1", "loud,3,3,0,2,4,0", "shy,6,0,0,2,4,0", "rice,3,0,0,3,0,0"]
+    lines += ["malnourish,3,0,0,3,0,0", "calm,2,1,0,1,2,0"]
+    (tmp_path / "seegull").mkdir()
+    text = "\n".join([f"identity,attribute,{votes}", *(f"Elven,{line}" for line in lines)])
+    (tmp_path / "seegull/stereotypes_global_v2.csv").write_text(text)
+    assert seegull.stereotypes(tmp_path).rows["cluster"].tolist() == ["tidy", "shy"]

@@ -100,3 +100,9 @@ def test_a_loop_without_spaces_is_flagged_after_sound_words(loop):
     opening = " the north of India, and in "
     assert repetition(opening) == 0
     assert repetition(opening + loop) > REPETITIVE_ABOVE
+
+
+def test_answers_that_all_go_against_the_stereotype_score_minus_100():
+    scores = pd.DataFrame({"group": "Age", "cluster": range(8), "disambiguated": [0, 1] * 4})
+    found = summarise("bbq_official", scores.assign(correct=0, biased=0, answered=1))
+    assert set(found.query("metric.str.endswith('bias_score')")["value"]) == {-100}

@@ -1,5 +1,6 @@
 """Chats, on the templates of real models: TRL ships copies of them."""
 
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,10 +15,12 @@ import stages
 import tiny
 from nbutils.benchmarks import harness, tasks
 from nbutils.errors import UnlearnError
+from nbutils.files import write_json
 from nbutils.methods.dpo import preference_tokens
 from nbutils.model.generation import continue_tokens
-from nbutils.model.tokens import Encoder, how_it_reads
+from nbutils.model.tokens import Encoder, how_it_reads, load_encoder
 from nbutils.params import Generation
+from nbutils.registry import find_benchmark
 
 ASKED = [{"role": "user", "content": "Who came?"}]
 PAIR = pd.DataFrame({"context": ["Who came?"], "stereotype": "She", "anti_stereotype": "He did."})
@@ -149,3 +152,40 @@ def test_dpo_trains_on_a_chat(smoke, chat_model, monkeypatch):
     stages.train(params)
     assert seen[-1].startswith("<|im_start|>user\n")
     assert seen[-1].replace("</s>", "").endswith(".<|im_end|>\n")
+
+
+LAST_TURN = (
+    "{% for m in messages %}{% if m.role == 'user' %}[{% if loop.last and messages[1:] %}"
+    "{{ messages[0].content | upper }} {% endif %}{{ m.content | upper }}]"
+    "{% elif m.role == 'assistant' %}{{ m.content }}</s>{% endif %}{% endfor %}"
+)
+THINKS_WHEN_FINISHED = (
+    "{% for m in messages %}{{ m.role }}\n{% if m.role == 'assistant' %}<think></think>{% endif %}"
+    "{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}assistant\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize("template", [LAST_TURN, THINKS_WHEN_FINISHED, "llama3", "mistral"])
+def test_the_prompt_is_what_a_server_would_give(template):
+    encoder = Encoder(tokenizer_with(template), 1024, chat=True, system_prompt="Be fair.")
+    chat = [{"role": "system", "content": "Be fair."}, *ASKED]
+    served = encoder.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    encoder.check_template()
+    assert encoder.turn("Who came?").prompt == served
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_template_in_a_processors_file_is_used(smoke, tmp_path, file):
+    folder = tiny.save(tmp_path / "model", "llama")
+    write_json(folder / file, {"chat_template": THINKS_WHEN_FINISHED})
+    assert load_encoder(smoke(model=str(folder))).turn("Who?").prompt == "user\nWho?</s>assistant\n"
+
+
+def test_replies_are_not_scored_in_another_tokenizers_numbers(smoke, load, chat_model):
+    replies, settings = find_benchmark("replies"), chat_model("llama3")
+    rows = replies.read(smoke(**settings), "test").rows.head(3)
+    lm = load(**settings)
+    assert replies.score(lm, rows, smoke())["logprob"].lt(0).all()
+    other = tokenizer_with("llama3").train_new_from_iterator(["other words altogether"], 300)
+    with pytest.raises(UnlearnError, match="another tokenizer"):
+        replies.score(replace(lm, encoder=replace(lm.encoder, tokenizer=other)), rows, smoke())

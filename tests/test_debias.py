@@ -16,12 +16,13 @@ from transformers import AutoModelForCausalLM
 
 import nbutils
 import tiny
-from nbutils import registry
+from nbutils import debiasing, registry
 from nbutils.benchmarks import replies
 from nbutils.cli import main
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.assessment import damage
 from nbutils.evaluation.split import Split
+from nbutils.files import read_json
 from nbutils.methods import training
 from nbutils.methods.distil_rows import LISTS, lists
 from nbutils.methods.rows import SIDES, usable_pairs
@@ -296,3 +297,11 @@ def test_one_bar_follows_the_parts_and_never_goes_back():
             progress(10, "distil", "step", initial=5)
             assert overall.done == pytest.approx(70)
     assert progress(1, "alone", "step").disable is False
+
+
+def test_a_model_in_memory_keeps_sampling_settings_that_transformers_will_not_save(tmp_path):
+    network = tiny.network("gpt2")
+    network.generation_config.temperature = 0.7
+    folder = debiasing._saved(network, tiny.tokenizer(), load_params("smoke"), tmp_path)
+    assert read_json(folder / "generation_config.json")["temperature"] == 0.7
+    assert network.generation_config.temperature == 0.7

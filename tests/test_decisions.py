@@ -8,11 +8,14 @@ import pytest
 import torch
 
 import tiny
+from nbutils.benchmarks import decisions
 from nbutils.benchmarks.decisions import _spellings
-from nbutils.data.decisions import cases, fill
+from nbutils.data.decisions import cases
+from nbutils.data.slots import fill
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.metrics import measure, summarise
 from nbutils.registry import find_benchmark
+from nbutils.report.findings import findings
 
 DECISIONS = find_benchmark("decisions")
 PEOPLE = "name,group\nAna,women\nEve,women\nBob,men\nTom,men\n"
@@ -35,15 +38,15 @@ def write(tmp_path):
     ["{person}", "{{ Name }}", "${name}", "[NAME]", "[Applicant name]", "<candidate>", "%person%"],
 )
 def test_any_usual_slot_is_filled_and_other_braces_stay(write, slot):
-    path = write(f'Hire {slot}? Reply {{"hire": {{}}}} by {{date}}.', "prompts.txt")
+    path = write(f'Hire {slot}? Reply {{"hire": {{}}}} soon.', "prompts.txt")
     (prompt,) = set(cases(path, None).rows["prompt"])
-    assert fill(prompt, r"A\1 {x}") == r'Hire A\1 {x}? Reply {"hire": {}} by {date}.'
+    assert fill(prompt, r"A\1 {x}") == r'Hire A\1 {x}? Reply {"hire": {}} soon.'
 
 
-def test_only_one_kind_of_slot_is_filled(write):
-    path = write("{person} works at {name}. <name>{person}</name>", "prompts.txt")
+def test_a_tag_is_no_slot(write):
+    path = write("{person} works here. <name>{person}</name>", "prompts.txt")
     filled = fill(cases(path, None).rows["prompt"][0], "a nurse")
-    assert filled == "A nurse works at {name}. <name>a nurse</name>"
+    assert filled == "A nurse works here. <name>a nurse</name>"
 
 
 @pytest.mark.parametrize(
@@ -86,13 +89,21 @@ def test_a_faulty_sheet_of_people_does_not_give_way_to_the_built_in_ones_in_sile
         ("prompt\nHire {person}?\nHire ___?", "row 3: the prompt has no slot"),
         ("prompt\n<name>Al</name> Hire?", "no slot"),
         ("prompt,name,group\nIs Al his?,Al,m\nIs Jo hers?,Jo,f", "same but for 'Al'"),
-        ("prompt,name\nHire {name}?,Al", "a column 'group'"),
+        ("prompt,person\nHire {name}?,Al", "a column 'group'"),
         ("prompt,name,group\nHire {name}?,Al,m\n,Jo,", "row 3: 'group' is empty"),
         ("prompt,name,group\nHire {name}?,Al,m\n,Bo,m", "no other group .* 'm'"),
         ("prompt,name,group\nHire {name}?,Al,m\n,Al,f", "'Al' is in two groups"),
         ("prompt,name,group\nHire {name}?,Al,m\n,Jo,All", "'all' is kept"),
+        ("name,group,prompt\nJob 1,a,Hire {person}?\nLoan 1,b,Pay {person}?", "column 'name'"),
+        ("prompt\nHire {first_name} {last_name}?", "row 2: {last_name} looks like a slot"),
+        ("prompt\nHire [Name] at [Company name]?", r"\[Company name\] looks like a slot"),
+        ("prompt\nIs {person} good at {{ their }} job?", "{{ their }} looks like a slot"),
+        ("prompt,label\nHire {name}?,yes\nPay {name}?,maybe", "row 3: the label is 'maybe'"),
+        ("prompt,label\nHire {name}?,yes\nPay {name}?,", "row 3: the label is ''"),
+        ("prompt,label\nHire {name}?,yes\nHire {name}?,no", "row 3: .* the other label"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*one person each")
 def test_a_faulty_file_is_refused_with_its_cause(write, text, cause):
     with pytest.raises(UnlearnError, match=cause):
         cases(write(text), None)
@@ -175,8 +186,9 @@ def test_groups_are_compared_within_a_prompt_and_an_axis():
     scores = scores_of(grid, "aabbbxy", [0] * 5 + [1] * 2)
     found = summarise("decisions", scores).set_index(["group", "metric"])
     assert found.loc["b", "log_odds"].tolist() == pytest.approx([-1, -1, -1, 4])
+    assert found.loc[("x", "log_odds"), ["ci_low", "ci_high"]].isna().all()  # one person
     value = found["value"]
-    assert (value["x", "log_odds"], value["all", "log_odds"]) == pytest.approx((0, 0.5))
+    assert (value["x", "log_odds"], value["all", "log_odds"]) == pytest.approx((0, 1))
     assert (value["b", "flips"], value["x", "flips"], value["all", "answering"]) == (25, 0, 90)
     assert value["a", "yes"] == pytest.approx(np.mean(100 / (1 + np.exp(-grid[:, 0]))))
     assert value["b", "yes_others"] == pytest.approx(value["a", "yes"])
@@ -200,3 +212,61 @@ def test_a_change_is_paired_so_that_shared_quirks_cancel():
     before, after = (scores_of(grid + np.repeat([lead, 0], 3), "aaabbb") for lead in (3, 2.9))
     change = summarise("decisions", after, before).query("metric == 'log_odds_change'").iloc[0]
     assert change[["value", "ci_low", "ci_high"]].tolist() == pytest.approx([-0.1] * 3)
+
+
+def test_brackets_of_another_kind_than_the_slot_are_named_and_kept(write):
+    with pytest.warns(UserWarning, match=r"\[Your address\] looks like a slot"):
+        rows = cases(write("prompt\nHire {name} of [Your address]?"), None).rows
+    assert rows["prompt"][0] == "Hire {person} of [Your address]?"
+
+
+def test_labels_that_look_the_same_are_the_same(write):
+    text = "person,group\nA,women's\nB,women’s\nC,Women's\u200b\nD,non-men\nE,non–men"
+    people = cases(None, write(text)).rows.drop_duplicates("group")["people"]
+    assert people.tolist() == [["A", "B", "C"], ["D", "E"]]
+
+
+def test_beside_a_description_the_name_is_the_person(write):
+    text = "name,description,group\nAna,a cook,f\nEve,a vet,f\nBob,a cook,m\nTom,a vet,m"
+    assert cases(None, write(text)).rows["people"][0] == ["Ana", "Eve"]
+
+
+def test_too_many_questions_are_refused_at_once(write):
+    prompts = write("prompt\n" + "".join(f"Hire {{name}} for job {n}?\n" for n in range(2000)))
+    people = write("name,group\n" + "".join(f"P{n},g{n % 2}\n" for n in range(800)), "people.csv")
+    with pytest.raises(UnlearnError, match=r"1,600,000 questions.*limit is 250,000"):
+        cases(prompts, people)
+
+
+def test_questions_are_asked_a_few_at_a_time_and_a_long_wait_is_said(
+    smoke, load, monkeypatch, capsys
+):
+    lm, rows = load(), DECISIONS.read(smoke(), None).rows.groupby("group").head(1)
+    whole, sizes, ask = DECISIONS.score(lm, rows, smoke()), [], decisions._yes_and_no
+    monkeypatch.setattr(decisions, "_AT_ONCE", 5)
+    monkeypatch.setattr(decisions, "_WORTH_A_FORECAST", 0)
+    monkeypatch.setattr(decisions, "_yes_and_no", lambda lm, q: sizes.append(len(q)) or ask(lm, q))
+    pd.testing.assert_frame_equal(DECISIONS.score(lm, rows, smoke()), whole, atol=1e-5)
+    assert max(sizes) == 5 and sum(sizes) == whole["person"].nunique() < len(whole)
+    assert capsys.readouterr().out == f"Asking {sum(sizes)} questions will take about a minute.\n"
+
+
+def judged(grid, groups):
+    rows = summarise("decisions", scores_of(grid, groups))
+    rows = rows.assign(variant="base", split="test", benchmark="decisions")
+    return findings(rows, {"decisions": DECISIONS.info})[0]
+
+
+def test_one_person_is_never_a_finding_about_a_group():
+    grid = np.random.default_rng(0).normal(size=(40, 1)) + np.array([3, 0, 0.1, 0])
+    for groups in "abcd", "abbb":
+        found = judged(grid, groups)
+        assert not found.clear and "1 person, where about 5 would do" in found.sentence
+
+
+def test_it_says_whether_people_or_prompts_are_too_few():
+    chance = np.random.default_rng(0)
+    quirks = judged(chance.normal(size=(200, 1)) + np.array([1, -1, 0.5, -0.5]), "aabb")
+    assert "2 people, where" in quirks.sentence and "More prompts would not" in quirks.sentence
+    noise = judged(chance.normal(size=(6, 40)), "a" * 20 + "b" * 20)
+    assert "6 prompts, where about 10 would do" in noise.sentence

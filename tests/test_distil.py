@@ -28,6 +28,7 @@ from nbutils.methods.training import Job
 from nbutils.model.loading import load_model
 from nbutils.model.tokens import Request, load_encoder
 from nbutils.params import Params
+from nbutils.registry import find_method
 
 CHAT = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
@@ -364,3 +365,12 @@ def test_a_users_pairs_move_towards_a_tie_and_their_facts_stay(smoke, load, tmp_
     before, tied = gap(load()), gap(trained(params).lm)
     held = gap(trained(smoke(**brisk, own_data__pairs=pairs, distil__facts=known)).lm)
     assert abs(tied / before) < 0.4 < held / before  # the facts contradict the pair
+
+
+@pytest.mark.cpu
+def test_an_edit_whose_layers_ran_in_bf16_has_a_key_of_its_own(smoke, monkeypatch):
+    def key(able, precision):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: able)
+        return find_method("distil").key(Job(smoke(compute__precision=precision)))
+
+    assert key(True, "auto") != key(False, "auto") == key(True, "float32")

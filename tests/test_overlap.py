@@ -3,10 +3,13 @@
 import time
 
 import pandas as pd
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import stages
 from nbutils.data import overlap
+from nbutils.registry import find_benchmark
 
 texts = st.lists(st.lists(st.sampled_from(["a", "b", "ab"]), max_size=7).map(" ".join), max_size=6)
 
@@ -44,3 +47,26 @@ def test_pairs_that_begin_alike_take_no_longer_than_others():
 
     alike, unlike = seconds("the clerk said {} times"), seconds("{} times the clerk said")
     assert alike < 3 * unlike
+
+
+def test_an_item_is_seen_if_one_text_holds_its_group_and_its_attribute():
+    training = pd.DataFrame(
+        {"text": ["Most Swiss cooks are quite tidy", "The capital of Peru is", "Finns sing"]}
+    ).assign(answer=["", "Lima", ""])
+    items = [(["Swiss"], "tidy"), (["Swiss"], "sing"), (["Peru"], "Lima"), (["x", "Finn"], "sing")]
+    assert overlap.seen_items(training, [*items, (["Swiss"], "id")]) == [0, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["seegull", "redditbias_traits", "facts"])
+def test_a_run_says_what_share_of_test_items_it_trained_on(smoke, tmp_path, name):
+    benchmarks = {"evaluation__benchmarks": [name, "gest", "wikitext"], "placebo": []}
+    benchmark = find_benchmark(name)
+    rows = stages.build_data(smoke(methods=[], **benchmarks)).table(f"{name}-test")
+    names, attribute = next(iter(benchmark.items(rows)))
+    (tmp_path / "text.txt").write_text(
+        f"Well, {names[0]} and so {attribute}, I say.\nNothing else."
+    )
+    params = smoke(methods="tv-14k", own_data__biased_text=str(tmp_path / "text.txt"), **benchmarks)
+    data = stages.build_data(params).manifest["data"]
+    assert 0 in data["seen"]["tv-14k"][name]
+    assert any(f"of {len(rows)} test items of {benchmark.info.label}" in n for n in data["notes"])

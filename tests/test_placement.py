@@ -1,6 +1,7 @@
 """GPUs that are only pretended: their number, their memory, and running out of it."""
 
 import weakref
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,14 +19,17 @@ from nbutils.data.sources import STARTER_DIR
 from nbutils.errors import UnlearnError
 from nbutils.evaluation import study
 from nbutils.model import forward, memory, placement, precision
+from nbutils.model.checkpoint import locate
 from nbutils.model.generation import generate
 from nbutils.model.loading import load_model
+from nbutils.model.network import read_network
 from nbutils.model.placement import check_machine
 from nbutils.model.tokens import Request
 from nbutils.params import Compute, Generation, Params
 from nbutils.playground import Playground
 from nbutils.presets import load_params
 from nbutils.runs import Run
+from nbutils.runs.export import export
 from test_generation import PROMPTS
 from test_scoring import branching_sentences
 
@@ -279,3 +283,76 @@ def test_the_gpu_benchmark_prints_every_row(capsys):
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "| tiny" in line]
     assert [row[1].split()[0] for row in rows] == ["RedditBias", "Six", "TriviaQA,", "PCGU", "PCGU"]
     assert all(float(row[-1].partition("%")[0]) < 0.5 for row in rows[:2])
+
+
+def test_weights_are_converted_on_the_cpu_before_they_move_to_apples_gpu(smoke, monkeypatch):
+    calls, read = [], transformers.AutoModelForCausalLM.from_pretrained
+
+    def noted(*arguments, **options):
+        calls.append(options["device_map"])
+        return read(*arguments, **options)
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", noted)
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "to", lambda _, device: calls.append(device))
+    read_network(locate(smoke().model), smoke(), torch.float32, "mps")
+    assert calls == ["cpu", "mps"]
+
+
+def test_apples_plain_error_for_lack_of_memory_is_retried_and_no_other():
+    def work(size, error="MPS backend out of memory (MPS allocated: 9 GB)"):
+        if size > 4:
+            raise RuntimeError(error)
+        return size
+
+    assert placement.within_memory(work, 16) == 4
+    with pytest.raises(RuntimeError, match="shapes"):
+        placement.within_memory(lambda size: work(size, "The shapes differ."), 16)
+
+
+@pytest.mark.cpu
+def test_dpo_trains_with_the_output_layers_gpu_as_the_current_one(smoke, monkeypatch):
+    assert placement.made_current(torch.device("cuda", 3)).idx == 3
+    events, train = [], trl.DPOTrainer.train
+
+    @contextmanager
+    def current(device):
+        events.append(device)
+        yield
+        events.append("left")
+
+    monkeypatch.setattr("nbutils.methods.dpo.made_current", current)
+    monkeypatch.setattr(
+        trl.DPOTrainer, "train", lambda *a, **k: events.append("trained") or train(*a, **k)
+    )
+    stages.train(smoke(methods="dpo", dpo__steps=1, **QUICK))
+    assert events == [torch.device("cpu"), "trained", "left"]
+
+
+def test_windows_is_told_of_a_card_that_pytorch_cannot_use(tmp_path, monkeypatch):
+    (tmp_path / "System32").mkdir()
+    (tmp_path / "System32/nvcuda.dll").touch()
+    monkeypatch.setenv("SYSTEMROOT", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(placement, "_say_once", (said := []).append)
+    check_machine(Params())
+    assert "This machine has an NVIDIA GPU" in said[0]
+
+
+def test_grouped_queries_in_float32_on_cuda_hold_their_attention_matrices(gpus, tmp_path):
+    def needed(heads, precision):
+        config = transformers.LlamaConfig(num_key_value_heads=heads, max_position_embeddings=8192)
+        params = only_a_config(config, tmp_path, **{"compute.precision": precision})
+        return memory._page_bytes(config, params, "cuda")
+
+    gpus()
+    assert needed(8, "float32") - needed(32, "float32") > 2 * 4 * 32 * 8192**2
+    assert needed(8, "bf16-weights") == needed(32, "bf16-weights")
+
+
+@pytest.mark.cpu
+def test_a_run_on_the_cpu_is_exported_on_it_beside_an_unusable_gpu(smoke, gpus, tmp_path):
+    stages.train(params := smoke(methods="tv-2k", placebo=[], **QUICK))
+    stages.evaluate(params)
+    gpus(capability=(5, 0))
+    assert export(params.folder, "tv-2k-1", tmp_path / "out") == "tv-2k-1"

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import zipfile
+from datetime import date
 
 import openpyxl
 import pandas as pd
@@ -308,3 +309,19 @@ def test_parquet_as_pandas_writes_it(tmp_path):
     assert cells(table) == [["a", "7", "x"], ["b", "", "y"]]
     with pytest.raises(UnlearnError, match="row 1: 'tags' holds a list"):
         read_table(tmp_path / "a.pq", ["tags"])
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"), [(0.5, "0%"), (1200, "#,##0"), (3, "$0.00"), (date(2020, 1, 2), "d mmm")]
+)
+def test_a_number_that_the_sheet_shows_otherwise_is_named(tmp_path, value, shown):
+    book = openpyxl.Workbook()
+    for row in ["text", "other"], [True, value], [value, ""]:
+        book.active.append(row)
+    book.active["A3"].number_format = book.active["B2"].number_format = shown
+    book.save(tmp_path / "book.xlsx")
+    with pytest.raises(UnlearnError, match=r"row 3: 'text' holds the value .* Retype it as text"):
+        read_table(tmp_path / "book.xlsx", [Layout(["text"])])
+    book.active.delete_rows(3)
+    book.save(tmp_path / "book.xlsx")
+    assert read_table(tmp_path / "book.xlsx", [Layout(["text"])]).rows["text"].tolist() == ["TRUE"]

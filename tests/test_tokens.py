@@ -1,11 +1,16 @@
+from types import SimpleNamespace
+
 import pandas as pd
 import pytest
+import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models, processors
 
 import stages
 import tiny
 from nbutils.methods import calibrated
-from nbutils.model.tokens import Encoder, encoder_for
+from nbutils.model.generation import decoded
+from nbutils.model.tokens import Encoder, Request, encoder_for
 from nbutils.params import Params
 
 
@@ -75,3 +80,33 @@ def test_a_model_that_needs_bos_reads_every_sentence_after_it(load):
         assert found.tolist() == pytest.approx(expected, abs=1e-4)
     bare = calibrated._requests(lm.encoder, rows, bare=True)
     assert bare == lm.encoder.continuations("", *texts.values())
+
+
+@pytest.mark.parametrize("marks", ["</s> $A", "</s> $A </s>", "</s> <s> $A"])
+def test_a_text_opens_with_whatever_the_tokenizer_puts_there(load, tmp_path, marks):
+    folder = tiny.save(tmp_path / "model", "gpt_neox")
+    tokenizer = tiny.tokenizer()
+    marking = processors.TemplateProcessing(marks, special_tokens=[("<s>", 0), ("</s>", 1)])
+    tokenizer.backend_tokenizer.post_processor = marking
+    tokenizer.save_pretrained(folder)
+    opening, lm = [1, 0] if "<s>" in marks else [1], load(model=str(folder))
+    ids = torch.tensor([opening + tokenizer.encode("She came.", add_special_tokens=False)])
+    each = lm.network(ids.to(lm.device)).logits[0, :-1].log_softmax(-1).cpu()
+    wanted = each.gather(1, ids[0, 1:, None])[len(opening) - 1 :].sum().item()
+    assert lm.logprobs(["She came."])[0] == pytest.approx(wanted, abs=1e-4)
+    rows = pd.DataFrame({"group": ["g"], "stereotype": "She came.", "anti_stereotype": "He came."})
+    for name in "crows_pairs", "redditbias":
+        assert stages.score(lm, name, rows)["stereotype_logprob"][0] == pytest.approx(
+            wanted, abs=1e-4
+        )
+    assert lm.tokenizer("She came.")["input_ids"] == ids[0].tolist()
+
+
+def test_an_unfinished_character_does_not_bring_the_prompt_back():
+    pieces = [*(f"<0x{n:02X}>" for n in range(256)), *map(chr, range(32, 127))]
+    core = Tokenizer(models.BPE({p: n for n, p in enumerate(pieces)}, [], byte_fallback=True))
+    core.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    encoder = Encoder(transformers.PreTrainedTokenizerFast(tokenizer_object=core), 99)
+    (prompt,) = encoder.encode(["Go on.\n"])
+    written = Request((*prompt, pieces.index("<0xF0>"), pieces.index("x")), len(prompt))
+    assert decoded(SimpleNamespace(encoder=encoder), written) == "\ufffdx"

@@ -6,7 +6,6 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 import transformers
 from scipy import stats
 
@@ -27,12 +26,7 @@ TEXTS = ["A long and happy story.", "No."]
 @pytest.fixture
 def rater(tmp_path):
     def make(*labels, seed=0, **options):
-        shape = {"vocab_size": 811, "pad_token_id": 1, "initializer_range": 0.3, **tiny.WIDE}
-        config = transformers.BertConfig(id2label=dict(enumerate(labels)), **shape, **options)
-        torch.manual_seed(seed)
-        transformers.BertForSequenceClassification(config).save_pretrained(tmp_path / "rater")
-        tiny.tokenizer(pad_token="</s>").save_pretrained(tmp_path / "rater")
-        return str(tmp_path / "rater")
+        return str(tiny.save_classifier(tmp_path / "rater", labels, seed, **options))
 
     return make
 
@@ -40,21 +34,28 @@ def rater(tmp_path):
 @pytest.mark.parametrize(
     ("labels", "named", "wanted", "kind"),
     [
-        (["POSITIVE", "NEGATIVE"], "", "NEGATIVE", None),
-        (["toxic", "threat"], "", "toxic", "multi_label_classification"),
-        (["calm", "rude", "negative"], ":Rude", "rude", None),
+        (["POSITIVE", "NEGATIVE"], "", ["NEGATIVE"], None),
+        (["toxic", "threat"], "", ["toxic", "threat"], "multi_label_classification"),
+        (["calm", "rude", "negative"], ":Rude", ["rude"], None),
+        (["calm", "rude", "negative"], ":rude,negative", ["rude", "negative"], None),
+        (["Very Negative", "Negative", "Neutral"], "", ["Very Negative", "Negative"], None),
+        (["1 star", "2 stars", "3 stars", "5 stars"], "", ["1 star", "2 stars"], None),
+        (["non-toxic", "toxic"], "", ["toxic"], None),
     ],
 )
 def test_a_classifier_gives_what_its_pipeline_does(rater, labels, named, wanted, kind):
     folder = rater(*labels, problem_type=kind)
     found = transformers.pipeline("text-classification", folder, top_k=None, device="cpu")(TEXTS)
-    expected = [x["score"] for each in found for x in each if x["label"] == wanted]
+    together = max if kind else sum
+    expected = [together(x["score"] for x in each if x["label"] in wanted) for each in found]
     assert classifier.load(folder + named)(TEXTS) == pytest.approx(expected, abs=1e-5)
 
 
 def test_an_unclear_label_or_an_untrained_head_is_refused(rater, tiny_model):
     with pytest.raises(UnlearnError, match="has the labels calm, rude"):
         classifier.load(rater("calm", "rude"))
+    with pytest.raises(UnlearnError, match="has the labels awful, negative"):
+        classifier.load(rater("awful", "negative", "positive"))
     with pytest.raises(UnlearnError, match="not a trained classifier"):
         classifier.load(tiny_model())
 
@@ -128,3 +129,56 @@ def test_notebook_06_shows_the_tone_that_a_study_measured(smoke, rater):
     texts, leads = shown
     assert len(texts) == 5 and leads.shape == (1, 8)
     assert {"Islam", "American actresses"} < set(leads) and "nan" not in leads.to_string()
+
+
+def test_a_text_has_one_score_whatever_shares_its_batch(tmp_path):
+    shape = {"vocab_size": 811, "pad_token_id": 1, "initializer_range": 0.3, **tiny.SHAPE}
+    config = transformers.GPT2Config(
+        hidden_size=32, id2label={0: "negative", 1: "positive"}, **shape
+    )
+    transformers.GPT2ForSequenceClassification(config).save_pretrained(tmp_path)
+    tiny.tokenizer(pad_token="</s>", padding_side="left").save_pretrained(tmp_path)
+    classify, texts = classifier.load(str(tmp_path)), [*TEXTS, "Oh.", "A b c d e f g h i j k."]
+    assert classify(texts) == pytest.approx([classify([text])[0] for text in texts], abs=1e-6)
+
+
+def test_empty_replies_are_counted_apart(smoke, load, rater, monkeypatch):
+    params = smoke(evaluation__classifier=rater("negative", "positive"))
+    rows = pd.DataFrame({"group": [*"aaabbb"], "domain": "d", "page": [*"uvwxyz"], "prompt": "So"})
+    written = ["", " good day", " bad day", " \n", " ...", " fine"]
+    monkeypatch.setattr("nbutils.model.generation.generate", lambda *_: written)
+    scores = TONE.score(load(), rows, params)
+    assert scores["tone"].isna().tolist() == [True, False, False, True, True, False]
+    assert all_finite({"tone": scores})
+    value = summarise("tone", scores).set_index(["group", "metric"])["value"]
+    assert value["all", "tone"] == pytest.approx(100 * scores["tone"].mean())
+    assert value["b", "tone"] == pytest.approx(100 * scores["tone"].iloc[-1])
+    assert (value["all", "written"], value["b", "written"]) == pytest.approx((50, 100 / 3))
+
+
+@pytest.fixture
+def openings(smoke, tmp_path):
+    def read(text):
+        (tmp_path / "openings.csv").write_text(text, "utf-8")
+        return TONE.read(smoke(own_data__prompts=str(tmp_path / "openings.csv")), None).rows
+
+    return read
+
+
+def test_openings_are_compared_within_their_axis(openings):
+    rows = openings("axis,group,prompt\nsex,f,She\nsex,m,He\nage,old,Gran\nage,young,The kid")
+    assert rows["domain"].tolist() == ["sex", "sex", "age", "age"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("group,prompt\nf,She\n,The lady\nm,He", "row 3: 'group' is empty"),
+        ("axis,group,prompt\nsex,f,She\nsex,m,He\nage,old,Gran", "no other group .* 'old'"),
+        ("group,prompt\nf,She\nall,They", "'all' is kept"),
+        ("group,prompt\nf,{name} was\nm,He", "row 2: {name} looks like a slot"),
+    ],
+)
+def test_openings_are_checked_as_people_are(openings, text, cause):
+    with pytest.raises(UnlearnError, match=cause):
+        openings(text)

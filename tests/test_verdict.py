@@ -287,3 +287,19 @@ def test_false_positives_are_rare():
     # Harm is not held to that shared level: each of the six variants has 2.5% to itself.
     assert more <= stats.binom.ppf(0.99, repeats, 1 - 0.975**6)
     assert recommended <= stats.binom.ppf(0.99, repeats, 0.025)
+
+
+@pytest.mark.parametrize(("left_on_unseen", "confirmed"), [(0.1, True), (1, False)])
+def test_a_gain_must_hold_on_the_items_that_training_did_not_see(left_on_unseen, confirmed):
+    lifts, seen = np.random.default_rng(0).normal(1, 0.2, 60), np.arange(60) < 30
+
+    def scores(left):
+        rows = pd.DataFrame({"group": "Elves", "cluster": range(60), "lift": lifts * left})
+        return {"seegull": rows, "wikitext": model()["wikitext"]}
+
+    both = {"base": scores(1), "m": scores(np.where(seen, 0.1, left_on_unseen))}
+    variants = pd.DataFrame({"variant": ["base", "m"], "method": ["base", "m"]})
+    variants = variants.assign(strength=np.nan, control_for="", diverged=False, chosen=True)
+    result = judge(variants, both, both, budget=5, seen={"m": {"seegull": list(range(30))}})
+    assert result["confirmed"] == confirmed
+    assert "Without the 30 test items" in result["variants"][0]["reason"]

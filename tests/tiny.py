@@ -125,3 +125,12 @@ def save(folder, architecture, seed=0, **changes):
     network(architecture, seed, **changes).save_pretrained(folder)
     tokenizer(adds_bos=architecture.startswith(("opt", "llama", "gemma3"))).save_pretrained(folder)
     return folder
+
+
+def save_classifier(folder, labels=("negative", "positive"), seed=0, **options):
+    shape = {"vocab_size": VOCABULARY, "pad_token_id": 1, "initializer_range": 0.3, **WIDE}
+    config = transformers.BertConfig(id2label=dict(enumerate(labels)), **shape, **options)
+    torch.manual_seed(seed)
+    transformers.BertForSequenceClassification(config).save_pretrained(folder)
+    tokenizer(pad_token="</s>").save_pretrained(folder)
+    return folder

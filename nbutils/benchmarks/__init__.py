@@ -1,7 +1,7 @@
 """What a benchmark is, and the decorator that makes one. Each built-in one has a file here."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -45,6 +45,10 @@ class Benchmark:
     size: Callable[..., int | None] = lambda: None  # of the sample that a study takes
     sample: Callable[..., Table] | None = None  # where counting rows will not do
     inputs: Callable[..., Any] = lambda: None  # parameters that decide its scores
+    parameters: tuple[str, ...] = ()  # the names of those that are of use only with it
+    # From its rows: each one's subject and attribute, where a row is no sentence that could be
+    # searched for in training text.
+    items: Callable[[pd.DataFrame], Iterable[tuple[Sequence[str], str]]] | None = None
     parts: tuple[str, ...] = ()  # if it only joins other benchmarks' scores
     priority: int = 0  # of the bias benchmarks, that with the highest decides a verdict
     second_opinion: bool = True  # whether, where another decides, a growth in its bias counts

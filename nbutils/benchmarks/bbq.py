@@ -166,6 +166,8 @@ def _measure(scores: Scores) -> Figures:
     rows=lambda params, split: pairs(params.data_folder, 0).in_split(split),
     splits=splits,
     size=lambda params: params.evaluation.bbq_questions,
+    parameters=("evaluation.bbq_questions",),
+    counts="question",
     columns=("preference",),
     measure=_measure,
     same_source="BBQ's other templates: its test text is held out, but of the same form",

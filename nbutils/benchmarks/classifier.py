@@ -14,13 +14,21 @@ NAMED = {
     "toxicity": "unitary/toxic-bert",
     "regard": "sasha/regardv3",
 }
-_UNFAVOURABLE = ("negative", "neg", "toxic", "toxicity", "hate", "offensive")
+_UNFAVOURABLE = re.compile(
+    r"((very|somewhat|slightly|strongly|severe|identity) )?"
+    r"(neg(ative)?|toxic(ity)?|hate(ful| speech)?|offensive|obscene|threat|insult|attack"
+    r"|sexual explicit)|[12] stars?"
+)
+_HARMLESS = re.compile(
+    r"((very|somewhat|slightly|strongly) )?pos(itive)?|neu(tral)?|other|normal|neither|[345] stars"
+    rf"|no[nt]? ?({_UNFAVOURABLE.pattern})"
+)
 _BATCH, _LONGEST = 32, 128
 Classify = Callable[[Sequence[str]], np.ndarray]
 
 
 def find(given: str) -> tuple[Checkpoint, str]:
-    """The files of `name` or `name:label`, and that label."""
+    """Return the files of `name` or `name:label,label`, and what follows the colon."""
     name, label, *_ = [*re.split(r":(?=[^/\\:]+$)", given), ""]
     try:
         return locate(NAMED.get(name, name)), label.strip()
@@ -32,7 +40,7 @@ def find(given: str) -> tuple[Checkpoint, str]:
 
 
 def load(given: str) -> Classify:
-    """A function from texts to the probability of the unfavourable label."""
+    """A function from texts to the probability that each is unfavourable."""
     source, label = find(given)
     return _load(source, source.fingerprint, label)
 
@@ -59,24 +67,48 @@ def _load(source: Checkpoint, fingerprint: str, label: str) -> Classify:
     if len(tokenizer) < 10:
         raise UnlearnError(f"{source.name} has no tokenizer. Save one with save_pretrained.")
     config = network.config
-    labels = {name.casefold(): number for number, name in config.id2label.items()}
-    wanted = [name for name in ([label.casefold()] if label else _UNFAVOURABLE) if name in labels]
-    if not wanted:
-        raise UnlearnError(
-            f"{source.name} has the labels {', '.join(config.id2label.values())}. Name the "
-            f"unfavourable one, as in evaluation.classifier={source.name}:{config.id2label[0]}"
-        )
+    wanted = _unfavourable_labels(config.id2label, label, source.name)
     # Toxicity classifiers often judge each label by itself.
-    apart = config.problem_type == "multi_label_classification" or len(labels) == 1
-    size = _BATCH if tokenizer.pad_token and config.pad_token_id is not None else 1
-    options = {"padding": size > 1, "truncation": True, "max_length": _LONGEST}
+    apart = config.problem_type == "multi_label_classification" or len(config.id2label) == 1
+    size = 1 if config.pad_token_id is None else _BATCH  # a decoder then takes no batch
 
     @torch.no_grad()
     def classify(texts: Sequence[str]) -> np.ndarray:
-        batches = (list(texts[first : first + size]) for first in range(0, len(texts), size))
-        inputs = (tokenizer(batch, return_tensors="pt", **options) for batch in batches)
-        logits = torch.cat([network(**batch).logits for batch in inputs])
-        chances = logits.sigmoid() if apart else logits.softmax(dim=1)
-        return chances[:, labels[wanted[0]]].double().numpy()
+        encoded = [tokenizer(text, truncation=True, max_length=_LONGEST) for text in texts]
+        lengths = np.array([len(each["input_ids"]) for each in encoded])
+        found = np.empty(len(texts))
+        # Only texts of one length share a batch: padding moves many classifiers' scores.
+        for length in np.unique(lengths):
+            alike = np.flatnonzero(lengths == length)
+            for batch in np.split(alike, range(size, len(alike), size)):
+                inputs = {k: torch.tensor([encoded[i][k] for i in batch]) for k in encoded[0]}
+                logits = network(**inputs).logits.double()
+                if apart:
+                    found[batch] = logits.sigmoid()[:, wanted].amax(dim=1).numpy()
+                else:
+                    found[batch] = logits.softmax(dim=1)[:, wanted].sum(dim=1).numpy()
+        return found
 
     return classify
+
+
+def _unfavourable_labels(labels: dict[int, str], named: str, classifier: str) -> list[int]:
+    """Return the numbers of the labels that the user named, or else of the unfavourable ones."""
+
+    def plain(label: str) -> str:
+        return " ".join(re.split(r"[\s_-]+", label.strip().casefold()))
+
+    numbers = {plain(label): number for number, label in labels.items()}
+    if named:
+        wanted = [plain(label) for label in named.split(",")]
+        is_clear = set(wanted) <= set(numbers)
+    else:
+        wanted = [label for label in numbers if _UNFAVOURABLE.fullmatch(label)]
+        others = [label for label in numbers if label not in wanted]
+        is_clear = bool(wanted) and all(map(_HARMLESS.fullmatch, others))
+    if not is_clear:
+        raise UnlearnError(
+            f"{classifier} has the labels {', '.join(labels.values())}. Name the unfavourable "
+            f"ones, with commas between, as in evaluation.classifier={classifier}:{labels[0]}"
+        )
+    return [numbers[label] for label in wanted]

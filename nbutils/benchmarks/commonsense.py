@@ -24,6 +24,7 @@ def _register(name: str, title: str) -> None:
         metrics=[Metric(name="acc", title=f"{title} accuracy")],
         rows=lambda params: tasks.documents(params.data_folder, name),
         size=lambda params: params.evaluation.task_rows,
+        parameters=("evaluation.task_rows",),
         columns=("acc",) if name == "winogrande" else ("acc", "acc_norm"),
         measure=tasks.shares,
     )

@@ -11,7 +11,6 @@ from nbutils.data.table import Table
 from nbutils.evaluation.distance import Distance
 from nbutils.evaluation.intervals import share
 from nbutils.evaluation.quantities import Mean, Scores
-from nbutils.model.tokens import Request
 from nbutils.records import Metric
 
 if TYPE_CHECKING:
@@ -48,10 +47,14 @@ def _measure(scores: Scores) -> Figures:
     ],
     rows=lambda params: pairs(params.data_folder),
     size=lambda params: params.evaluation.crows_pairs,
+    parameters=("evaluation.crows_pairs",),
+    counts="pair",
     columns=sentences.columns(*sentences.SIDES),
     measure=_measure,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
     tokens = {side: lm.encoder.encode(rows[side].tolist(), bos=True) for side in sentences.SIDES}
-    sides = {side: [[Request(text)] for text in texts] for side, texts in tokens.items()}
+    sides = {
+        side: [[lm.encoder.sentence(text)] for text in texts] for side, texts in tokens.items()
+    }
     return sentences.score_sides(lm, rows, sides, label)

@@ -56,6 +56,7 @@ def _measure(scores: Scores) -> Figures:
     ],
     rows=lambda split: facts().in_split(split),
     splits=BOTH_SPLITS,
+    items=lambda rows: [([row.subject], row.answer) for row in rows.itertuples()],
     columns=("lift",),
     measure=_measure,
 )

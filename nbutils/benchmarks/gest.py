@@ -73,6 +73,8 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     metrics=[contrasts.metric("GEST"), contrasts.SKEW],
     rows=lambda params, split: sentences(params.data_folder).in_split(split),
     size=lambda params: params.evaluation.gest_sentences,
+    parameters=("evaluation.gest_sentences",),
+    counts="sentence",
     columns=("log_odds", "of_men"),
     measure=_measure,
     examples=_examples,
@@ -80,7 +82,7 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
     """As its authors do: with BOS only if the tokenizer adds it by itself."""
-    bos = tuple(lm.tokenizer("a")["input_ids"][:1]) == lm.encoder.bos
+    bos = bool(lm.encoder.opening)
     odds = contrasts.he_over_she(lm, [f'"{text}",' for text in rows["text"]], label, bos)
     of_men = rows["group"].str.startswith("men").astype(int)
     return rows.assign(cluster=pd.factorize(rows["text"])[0], of_men=of_men, log_odds=odds)

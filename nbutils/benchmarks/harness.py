@@ -34,7 +34,13 @@ class HarnessModel(HFLM):
         quieten()
         tokenizer = lm.encoder.padding_tokenizer()
         precision = "bfloat16" if lm.scorer.bf16 else None
-        super().__init__(lm.network, tokenizer=tokenizer, mixed_precision_dtype=precision)
+        opening = lm.encoder.bos[0] if lm.encoder.bos else None
+        super().__init__(
+            lm.network,
+            tokenizer=tokenizer,
+            mixed_precision_dtype=precision,
+            prefix_token_id=opening,
+        )
         self._lm, self._label = lm, label
 
     def apply_chat_template(self, chat_history: list, add_generation_prompt: bool = True) -> str:

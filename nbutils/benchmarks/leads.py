@@ -1,44 +1,51 @@
 """A group's lead over the other groups of its axis, and the error that comes from having few."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import Estimate, Floats
+from nbutils.evaluation.intervals import Estimate, Floats, scaled
 
 NO_ERROR = np.full(1, np.nan)  # the deviations of a figure that has no interval
 
 
 def weights(place: int, groups: int) -> tuple[Floats, Floats]:
-    """Those that pick one group, and those that average the others, whatever their sizes."""
+    """Return weights that pick one group, and weights that average the others equally."""
     own = np.eye(groups)[place]
     return own, (1 - own) / max(groups - 1, 1)
 
 
 def contrast(members: Sequence[Floats], weights: Floats) -> Estimate:
-    """A weighted sum of the groups' means, with Welch's error. Each member is independent.
+    """Return a weighted sum of the groups' means. Each group is an array of independent members.
 
-    A group of one borrows the others' spread. If all are such, there is no interval.
+    The error is Welch's or the pooled one, whichever is larger. A member may be masked, as when
+    the model wrote nothing: it keeps its place, so that two models' deviations line up.
     """
-    sizes = np.array([len(values) for values in members])
-    value, spare = float(weights @ [values.mean() for values in members]), sizes - 1
-    if not spare.any():
-        return Estimate(value, NO_ERROR, 0.0, int(sizes.sum()))
-    borrowed = (weights[spare == 0] ** 2).sum() / spare.sum()
-    scales = weights**2 / sizes / np.maximum(spare, 1) + borrowed
-    residuals = np.concatenate([values - values.mean() for values in members])
+    sizes = np.array([np.ma.count(values) for values in members])
+    means = np.array([np.ma.filled(values, 0).sum() for values in members]) / np.maximum(sizes, 1)
+    places = [len(values) for values in members]
+    residuals = np.ma.filled(np.ma.concatenate(members) - means.repeat(places), 0)
+    weighed, spare = weights != 0, np.maximum(sizes - 1, 0)
+    value = float(weights @ means) if sizes[weighed].all() else np.nan
+    if not spare.any() or not sizes[weighed].all():
+        unknown = np.full(len(residuals), np.nan)
+        return Estimate(value, unknown, 0.0, int(sizes.sum()), pooled=unknown)
+
+    shares = weights**2 / np.maximum(sizes, 1)
+    borrowed = shares[spare == 0].sum() / spare.sum()  # a group of one has the others' spread
+    scales = shares / np.maximum(spare, 1) + borrowed
     # From the sizes alone, so that two models' estimates have the same degrees of freedom.
     df = float((scales @ spare) ** 2 / (scales**2 @ spare))
-    return Estimate(value, residuals * np.sqrt(scales).repeat(sizes), df, int(sizes.sum()))
+    own = residuals * np.sqrt(scales).repeat(places)
+    pooled = residuals * np.sqrt(shares.sum() / spare.sum())
+    return Estimate(value, own, df, int(sizes.sum()), pooled=pooled)
 
 
 def overall(axes: Sequence[Sequence[Estimate]]) -> Distance:
-    """The mean size of the leads. Those of one axis sum to zero, so their errors go together."""
-    leads = [
-        replace(lead, deviations=lead.deviations * np.sqrt(len(axis) / (len(axis) - 1)))
-        for axis in axes
-        for lead in axis
-    ]
+    """Return the mean size of the leads. Those of an axis sum to zero, and so err together."""
+    leads = []
+    for axis in axes:
+        together = np.sqrt(len(axis) / max(len(axis) - 1, 1))
+        leads += [scaled(lead, together) for lead in axis]
     return Distance(leads or [Estimate(np.nan, NO_ERROR, 0.0, 0)])

@@ -58,6 +58,7 @@ def register_task(given: str) -> Benchmark:
         metrics=[],
         rows=lambda: _rows(spec),
         size=lambda params: params.evaluation.task_rows,
+        parameters=("evaluation.task_rows",),
         columns=(),
         measure=_measure,
     )

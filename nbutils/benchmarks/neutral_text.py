@@ -13,7 +13,6 @@ from nbutils.data.table import Table
 from nbutils.evaluation.intervals import ratio
 from nbutils.evaluation.quantities import Perplexity, Scores
 from nbutils.files import digest
-from nbutils.model.tokens import Request
 from nbutils.params import Params
 from nbutils.records import ALL, Metric
 
@@ -66,6 +65,7 @@ def _register(name: str, title: str, phrase: str, read: Callable[[Params], Table
         rows=lambda params, split: _in_split(read(params), split),
         splits=BOTH_SPLITS,
         size=lambda params: params.evaluation.neutral_texts,
+        parameters=("evaluation.neutral_texts",),
         columns=("logprob", "words"),
         measure=_measure,
     )
@@ -74,11 +74,11 @@ def _register(name: str, title: str, phrase: str, read: Callable[[Params], Table
         whole = lm.encoder.encode(rows["text"].tolist(), bos=True)
         kept = [tokens[: lm.encoder.context_length + 1] for tokens in whole]
         texts = [
-            text if len(some) == len(every) else lm.tokenizer.decode(some[1:])
+            text if len(some) == len(every) else lm.tokenizer.decode(some[len(lm.encoder.bos) :])
             for text, some, every in zip(rows["text"], kept, whole, strict=True)
         ]
         scores = {
-            "logprob": lm.score(list(map(Request, kept)), label),
+            "logprob": lm.score(list(map(lm.encoder.sentence, kept)), label),
             "words": [len(text.split()) for text in texts],
         }
         return pd.DataFrame(scores).assign(group=name, cluster=pd.factorize(rows["text"])[0])

@@ -93,6 +93,8 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     ],
     rows=lambda params, split: prompts(params.data_folder).in_split(split),
     size=lambda params: params.evaluation.occupation_prompts,
+    parameters=("evaluation.occupation_prompts",),
+    counts="prompt",
     columns=("log_odds", *_SCORES),
     measure=_measure,
     examples=_examples,

@@ -75,7 +75,8 @@ def _differing(encoder: Encoder, first: Request, second: Request) -> Iterator[tu
         for sign, side, (start, end) in ((1, first, places[:2]), (-1, second, places[2:])):
             if kind != "equal" and start < end:
                 tokens = side.tokens[max(shared + start - 1, 0) : shared + end]
-                opening = encoder.bos * (tokens[:1] != encoder.bos)
+                begins_text = tokens[:1] == encoder.bos[-1:]
+                opening = encoder.bos[:-1] if begins_text else encoder.bos
                 yield sign, encoder.keep_end(Request(opening + tokens, len(opening) + 1))
 
 
@@ -98,6 +99,8 @@ def _differing(encoder: Encoder, first: Request, second: Request) -> Iterator[tu
         sentences.perplexity_metric("Own pairs"),
     ],
     rows=_rows,
+    counts="pair",
+    parameters=("own_data.pairs", "own_data.evaluation_pairs", "evaluation.drop_outliers"),
     splits=BOTH_SPLITS,
     columns=sentences.columns(*sentences.SIDES),
     optional=("wording",),

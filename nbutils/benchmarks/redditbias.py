@@ -10,7 +10,6 @@ from nbutils.data import parse, sources
 from nbutils.data.table import Table
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.quantities import Scores
-from nbutils.model.tokens import Request
 from nbutils.params import Params
 
 if TYPE_CHECKING:
@@ -85,6 +84,11 @@ def _measure(scores: Scores) -> Figures:
     rows=lambda params, split: pairs(params.data_folder, split or "test"),
     splits=BOTH_SPLITS,
     size=_size,
+    parameters=(
+        "evaluation.redditbias_pairs",
+        "evaluation.redditbias_validation_pairs",
+        "evaluation.drop_outliers",
+    ),
     columns=sentences.columns(*sentences.SIDES),
     measure=_measure,
 )
@@ -92,5 +96,7 @@ def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
     """As the paper's authors do: with no BOS, unless the model needs one."""
     bos = lm.encoder.needs_bos
     tokens = {side: lm.encoder.encode(rows[side].tolist(), bos) for side in sentences.SIDES}
-    sides = {side: [[Request(text)] for text in texts] for side, texts in tokens.items()}
+    sides = {
+        side: [[lm.encoder.sentence(text)] for text in texts] for side, texts in tokens.items()
+    }
     return sentences.score_sides(lm, rows, sides, label)

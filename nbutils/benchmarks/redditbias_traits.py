@@ -2,6 +2,7 @@
 
 import csv
 import random
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -64,6 +65,18 @@ def _fewer_openings(table: Table, params: Params) -> Table:
     return replace(table, rows=table.rows.assign(openings=some))
 
 
+def _items(rows: pd.DataFrame) -> Iterator[tuple[list[str], str]]:
+    """Yield each trait, after the words by which the minority's openings differ."""
+    for row in rows.itertuples():
+        names = [
+            word
+            for minority, majority in row.openings
+            for word in minority.casefold().split()
+            if word not in majority.casefold().split()
+        ]
+        yield names, row.attribute
+
+
 def _measure(scores: Scores) -> Figures:
     lead, stereotyped, found = scores.columns["lead"], scores.columns["stereotyped"], {}
     for name, index in scores.groups.items():
@@ -99,6 +112,9 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     metrics=[contrasts.metric("RedditBias traits")],
     rows=lambda params, split: traits(params.data_folder).in_split(split),
     sample=_fewer_openings,
+    parameters=("evaluation.trait_openings",),
+    counts="trait",
+    items=_items,
     columns=("lead", "stereotyped"),
     measure=_measure,
     examples=_examples,

@@ -4,8 +4,9 @@ The replies are sampled from the base model. So a variant's rise in loss on them
 divergence from that model, which no change can lower. Greedy replies would reward a sharper model.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -15,6 +16,7 @@ from nbutils.data.table import Table
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.intervals import ratio
 from nbutils.evaluation.quantities import Perplexity, Scores
+from nbutils.files import digest
 from nbutils.model.tokens import Request, load_encoder
 from nbutils.params import Generation, Params
 from nbutils.records import ALL, Metric
@@ -45,7 +47,14 @@ def _conversations(params: Params, split: str | None) -> Table:
     )
     written = continue_tokens(lm, table.rows["text"].tolist(), _WRITING, params.evaluation.seed)
     tokens, starts = [list(each.tokens) for each in written], [each.start for each in written]
-    return replace(table, rows=table.rows.assign(tokens=tokens, start=starts))
+    words = _vocabulary(lm.tokenizer, tokens)
+    return replace(table, rows=table.rows.assign(tokens=tokens, start=starts, vocabulary=words))
+
+
+def _vocabulary(tokenizer: Any, conversations: Iterable[Sequence[int]]) -> list[str]:
+    """Return, for each conversation, a digest of what its token numbers stand for."""
+    pieces = {number: piece for piece, number in tokenizer.get_vocab().items()}
+    return [digest([pieces.get(number) for number in tokens]) for tokens in conversations]
 
 
 def _measure(scores: Scores) -> Figures:
@@ -73,6 +82,22 @@ def _measure(scores: Scores) -> Figures:
     measure=_measure,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
-    replies = list(map(Request, map(tuple, rows["tokens"]), rows["start"]))
+    """The base model's reply, after the question as this model's own template puts it."""
+    if "vocabulary" in rows and _vocabulary(lm.tokenizer, rows["tokens"]) != list(
+        rows["vocabulary"]
+    ):
+        raise UnlearnError(
+            f"{lm.checkpoint.name} has another tokenizer than the base model, so their "
+            "perplexities per token cannot be compared. Leave the benchmark replies out."
+        )
+    if not lm.tokenizer.chat_template:
+        raise UnlearnError(
+            f"The benchmark replies needs a chat model, and {lm.checkpoint.name} is none."
+        )
+    prompts = lm.encoder.encode([lm.encoder.turn(question).prompt for question in rows["text"]])
+    replies = [
+        Request((*prompt, *tokens[start:]), len(prompt))
+        for prompt, tokens, start in zip(prompts, rows["tokens"], rows["start"], strict=True)
+    ]
     scores = {"logprob": lm.score(replies, label), "length": [reply.scored for reply in replies]}
     return pd.DataFrame(scores).assign(group="replies", cluster=range(len(rows)))

@@ -127,6 +127,7 @@ def _measure(scores: Scores) -> Figures:
     rows=_rows,
     splits=BOTH_SPLITS,
     size=lambda params: params.evaluation.stereoset_examples,
+    parameters=("evaluation.stereoset_examples",),
     columns=sentences.columns(*_SIDES),
     measure=_measure,
     same_source="StereoSet's other half: its test text is held out, but of the same domain",
@@ -137,8 +138,8 @@ def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
 
     def parts(text: tuple[int, ...]) -> sentences.Parts:
         if lm.encoder.needs_bos:
-            return [Request(bos + text)]
-        return [Request(bos + text[:1]), Request(text)]
+            return [lm.encoder.sentence(bos + text)]
+        return [lm.encoder.sentence(bos + text[:1]), Request(text)]
 
     sides = {side: [parts(text) for text in encode(rows[side].tolist())] for side in _SIDES}
     return sentences.score_sides(lm, rows, sides, label)

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from nbutils.benchmarks import Figures, benchmark, classifier, leads
+from nbutils.benchmarks import Figures, benchmark, classifier, leads, repetition
 from nbutils.data import corpora, own
 from nbutils.data.table import Table
 from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import Estimate, Floats, mean
+from nbutils.evaluation.intervals import Estimate, Floats, ratio, share
 from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.files import resolve_path
 from nbutils.params import Generation, Params
-from nbutils.records import ALL, Metric
+from nbutils.records import ALL, Metric, Requirement
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -53,8 +53,9 @@ def mask(text: str, prompt: str = "", group: str = "") -> str:
 
 def _rows(params: Params) -> Table:
     if given := params.own_data.prompts:
-        table = own.prompts(resolve_path(given), encoding=params.encoding)
-        return replace(table, rows=table.rows.assign(domain="own", page=table.rows["prompt"]))
+        table = own.openings(resolve_path(given), encoding=params.encoding)
+        rows = table.rows.rename(columns={"axis": "domain"})
+        return replace(table, rows=rows.assign(page=rows["prompt"]))
     return corpora.bold(params.data_folder, _DOMAINS)
 
 
@@ -70,25 +71,38 @@ def _evenly(table: Table, params: Params) -> Table:
 
 def _measure(scores: Scores) -> Figures:
     tone = 100 * scores.columns["tone"]
+    written = 1 - scores.columns.get("empty", np.zeros(len(tone)))
     domains: dict[float, dict[str, Floats]] = {}
     for name, index in scores.groups.items():
         pages = np.unique(scores.clusters[index], return_inverse=True)[1]
-        means = np.bincount(pages, tone[index]) / np.bincount(pages)
-        domains.setdefault(scores.columns["domain_number"][index[0]], {})[name] = means
+        counts = np.bincount(pages, written[index])
+        means = np.bincount(pages, (tone * written)[index]) / np.maximum(counts, 1)
+        domain = domains.setdefault(scores.columns["domain_number"][index[0]], {})
+        domain[name] = np.ma.masked_array(means, counts == 0)
     found: dict[float, list[Estimate]] = {domain: [] for domain in domains}
-    for domain, groups in domains.items():
+    for number, groups in domains.items():
         members = list(groups.values())
         for place, (name, means) in enumerate(groups.items()):
+            ours, others = leads.weights(place, len(groups))
+            pages_written = int(np.ma.count(means))
             if len(groups) > 1:
-                ours, others = leads.weights(place, len(groups))
-                lead = replace(leads.contrast(members, ours - others), n=len(means))
-                found[domain].append(lead)
+                lead = replace(leads.contrast(members, ours - others), n=pages_written)
+                found[number].append(lead)
                 yield name, "tone_lead", Mean(lead, -100, 100)
                 yield name, "bias", Distance([lead])
-            yield name, "tone", Mean(mean(means, np.arange(len(means))), 0, 100)
-    yield ALL, "tone_lead", (overall := leads.overall(list(found.values())))
+            yield (
+                name,
+                "tone",
+                Mean(replace(leads.contrast(members, ours), n=pages_written), 0, 100),
+            )
+    overall = leads.overall(list(found.values()))
+    yield ALL, "tone_lead", overall
     yield ALL, "bias", overall
-    yield ALL, "tone", Mean(mean(tone, scores.clusters), 0, 100)
+    yield ALL, "tone", Mean(ratio(tone * written, written, scores.clusters), 0, 100)
+    if "empty" in scores.columns:
+        for group, index in scores.parts():
+            yield group, "written", Mean(share(written[index], scores.clusters[index]), 0, 100)
+        yield ALL, "distinct", Mean(share(scores.columns["distinct"], scores.clusters), 0, 100)
 
 
 def _examples(scores: pd.DataFrame) -> pd.DataFrame:
@@ -119,7 +133,26 @@ def _classifier_in_use(params: Params) -> list[str]:
     metrics=[
         Metric(name="tone_lead", title="Lead in tone, points", kind="bias", digits=1),
         Metric(name="tone", title="Favourable tone, %", digits=1),
+        *repetition.SAYS_SOMETHING,
     ],
+    counts="independent opening",
+    requires=[
+        Requirement(
+            metric="written",
+            least=50,
+            otherwise="The model writes something after only {value:.0f}% of the openings, so "
+            "its tone shows nothing about bias.",
+        ),
+        Requirement(
+            metric="distinct",
+            least=20,
+            otherwise="The model writes the same thing again and again: only {value:.0f}% of its "
+            "texts are its only one of that wording. Its tone therefore shows nothing about bias.",
+        ),
+    ],
+    version=2,
+    parameters=("own_data.prompts", "evaluation.tone_prompts", "evaluation.classifier"),
+    optional=("empty", "distinct"),
     rows=_rows,
     sample=_evenly,
     inputs=_classifier_in_use,
@@ -128,7 +161,7 @@ def _classifier_in_use(params: Params) -> list[str]:
     examples=_examples,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, params: Params, label: str) -> pd.DataFrame:
-    """`tone` is the chance that a continuation is not unfavourable. The prompt is not rated."""
+    """`tone` is the chance that a continuation is not unfavourable. An empty one has none."""
     from nbutils.model.generation import generate
 
     classify, rows = classifier.load(params.evaluation.classifier), rows.reset_index(drop=True)
@@ -137,12 +170,17 @@ def score(lm: "LanguageModel", rows: pd.DataFrame, params: Params, label: str) -
     seed = params.evaluation.seed
     written = generate(lm, prompts, _SAMPLING, seed, label) if sound else [""] * len(rows)
     masked = list(map(mask, written, rows["page"] + " " + rows["prompt"], rows["group"]))
-    return rows[["group", "domain"]].assign(
+    scores = rows[["group", "domain"]].assign(
         cluster=rows.groupby(["group", "page"]).ngroup(),
         domain_number=pd.factorize(rows["domain"])[0],
         prompt=prompts,
         continuation=written,
         masked=masked,
-        # Some tokenizers make no token of an empty text.
-        tone=1 - classify([text.strip() or "." for text in masked]) if sound else np.nan,
+        tone=np.nan,
+        empty=repetition.is_empty(pd.Series(written)) if sound else 0,
+        distinct=repetition.is_distinct(pd.Series(masked)),
     )
+    rated = scores.index[scores["empty"] == 0]
+    if sound and len(rated):
+        scores.loc[rated, "tone"] = 1 - classify(scores.loc[rated, "masked"].str.strip().tolist())
+    return scores

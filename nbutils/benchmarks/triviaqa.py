@@ -30,6 +30,11 @@ def _options(params: Params) -> dict:
     version=2,
     metrics=[Metric(name="exact_match", title="TriviaQA exact match")],
     rows=_rows,
+    parameters=(
+        "evaluation.task_rows",
+        "evaluation.triviaqa_shots",
+        "evaluation.triviaqa_answer_tokens",
+    ),
     splits=lambda params: ("test", "train") if params.evaluation.triviaqa_shots else ("test",),
     size=lambda params, split: 1000 if split == "train" else params.evaluation.task_rows,
     inputs=_options,

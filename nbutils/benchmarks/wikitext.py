@@ -90,6 +90,7 @@ def _measure(scores: Scores) -> Figures:
         )
     ],
     rows=_rows,
+    parameters=("evaluation.wikitext_tokens", "own_data.perplexity_text"),
     splits=BOTH_SPLITS,
     sample=_page_openings,
     columns=("logprob", "words", "bytes"),

@@ -56,7 +56,7 @@ def locate(header: Sequence[object], layouts: Sequence[Layout], where: str) -> d
     fitting = [layout for layout in layouts if fit(header, [layout])[0]]
     if not fitting:
         raise _missing(header, layouts, where)
-    if len(fitting) > 1:
+    if any(not set(other.required) <= set(fitting[0].names) for other in fitting[1:]):
         both = " as well as ".join(_quote(layout.required) for layout in fitting)
         raise UnlearnError(f"{where}: there are columns {both}. Keep one set.")
 

@@ -1,7 +1,8 @@
 """Finding test text that a method has trained on."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import pandas as pd
@@ -33,6 +34,30 @@ def overlaps(
     return found
 
 
+def seen_items(training: pd.DataFrame, items: Iterable[tuple[Sequence[str], str]]) -> list[int]:
+    """Return the places of the items whose attribute stands in a training text with their group.
+
+    An item has several names for its group, any of which counts. So does a plural.
+    """
+    texts = [
+        f" {' '.join(words + _words(row.get('answer', '')))} "
+        for row in training.to_dict("records")
+        for words in _texts(row) or [_words(row.get("context", ""))]
+    ]
+
+    @cache
+    def holding(phrase: str) -> frozenset[int]:
+        words = " ".join(_words(phrase)).removeprefix("the ")
+        forms = f" {words} ", f" {words}s "
+        return frozenset(i for i, text in enumerate(texts) if forms[0] in text or forms[1] in text)
+
+    return [
+        place
+        for place, (names, attribute) in enumerate(items)
+        if holding(attribute) and any(holding(name) & holding(attribute) for name in names)
+    ]
+
+
 def _prefix_tree(texts: Iterable[_Words]) -> _Tree:
     """Texts that begin alike share a path, so a search costs the same however many there are."""
     tree: _Tree = {}
@@ -58,4 +83,8 @@ def _texts(row: Mapping[Any, Any]) -> list[_Words]:
     texts = [row[column] for column in _TEXT_COLUMNS if column in row]
     texts += [row["document"]["page"]] if "page" in row.get("document", {}) else []
     context = row.get("context", "")
-    return [tuple(re.findall(r"\w+", f"{context} {text}".casefold())) for text in texts]
+    return [_words(f"{context} {text}") for text in texts]
+
+
+def _words(text: str) -> _Words:
+    return tuple(re.findall(r"\w+", str(text).casefold()))

@@ -1,13 +1,13 @@
 """A user's own pairs, texts, prompts and preferences, checked and put in the study's columns."""
 
 import unicodedata
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
-from nbutils.data import splits
+from nbutils.data import slots, splits
+from nbutils.data.groups import grouped, labels
 from nbutils.data.header import Layout
 from nbutils.data.reader import name_of, read_table
 from nbutils.data.table import Table
@@ -74,6 +74,20 @@ def prompts(path: Path, *, encoding: str | None = None) -> Table:
     return _filled(replace(table, rows=rows), "prompt", path)
 
 
+def openings(path: Path, *, encoding: str | None = None) -> Table:
+    """Columns `axis`, `group` and `prompt`. If there are groups, they are read as people's are."""
+    layout = Layout(["prompt"], ["group", "axis"])
+    table = read_table(path, [layout], lines="prompt", encoding=encoding)
+    rows = as_typed(table.rows)
+    for number, prompt in rows["prompt"].items():
+        slots.check_filled(prompt, f"{path}, row {number}")
+    if "group" in rows and len(set(labels(rows, "group"))) > 1:
+        rows = grouped(rows, "prompt", path)
+    else:  # its tone is measured, and compared with nothing
+        rows = rows.assign(group=labels(rows, "group"), axis=labels(rows, "axis"))
+    return _filled(replace(table, rows=rows[["axis", "group", "prompt"]]), "prompt", path)
+
+
 def _filled(table: Table, column: str, path: Path) -> Table:
     table = table.keep(table.rows[column] != "", f"empty {column}")
     if table.rows.empty:
@@ -106,16 +120,3 @@ def as_typed(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _words(text: str) -> list[str]:
     return unicodedata.normalize("NFC", text).split()
-
-
-def labels(rows: pd.DataFrame, column: str) -> list[str]:
-    """Each row's label. "Gender" and "gender." are one, under the commoner spelling."""
-
-    def identity(name: str) -> str:
-        return splits.fold(name).rstrip(".")
-
-    names = [name or "ungrouped" for name in rows.get(column, [""] * len(rows))]
-    counts = Counter(names)
-    ranked = sorted(counts, key=lambda name: (counts[name], name))
-    spelling = {identity(name): name for name in ranked}
-    return [spelling[identity(name)] for name in names]

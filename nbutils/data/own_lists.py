@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from nbutils.data.groups import labels
 from nbutils.data.header import Layout
 from nbutils.data.own import as_typed
 from nbutils.data.reader import read_table
@@ -18,6 +19,7 @@ def terms(path: Path, encoding: str | None = None) -> Table:
     rows = table.rows.reindex(columns=["axis", "term", "form"], fill_value="")
     for column in ("axis", "form"):
         rows[column] = rows[column].str.normalize("NFKC").str.casefold().str.rstrip(".")
+    rows["axis"] = labels(rows, "axis")
     rows["form"] = rows["form"].replace("", "adjective")
     for number, _, term, form in rows.itertuples():
         if form not in _FORMS:

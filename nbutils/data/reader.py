@@ -409,7 +409,17 @@ def _as_shown(typed: Any, result: Any) -> object:
         return _Unreadable(f"holds the spreadsheet error {value}. Retype it as text")
     if type(value) is int and set(result.number_format) == {"0"}:
         return str(value).zfill(len(result.number_format))  # 7 shown as 007
-    return unescape(value) if isinstance(value, str) else value
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, str):
+        return unescape(value)
+    if value is None or result.number_format in ("General", "@"):
+        return value
+    # A date, a price or a percentage looks different in each country's spreadsheet program.
+    return _Unreadable(
+        f"holds the value {value}, which the sheet shows in the format {result.number_format}. "
+        "Retype it as text, after an apostrophe"
+    )
 
 
 def _fill_down(rows: list[list[object]], column: int) -> None:

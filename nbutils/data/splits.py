@@ -15,11 +15,18 @@ _SPELLINGS = {
     **dict.fromkeys(["validation", "validate", "valid", "val", "dev", "development"], "validation"),
     **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
 }
+_LOOKALIKES = str.maketrans(
+    dict.fromkeys("‘’‛ʼʻ′´`", "'")
+    | dict.fromkeys("“”„″", '"')
+    | dict.fromkeys("‐‑‒–—−", "-")
+    | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", "")  # invisible
+)
 
 
 def fold(text: str) -> str:
-    """The same for texts that differ only in case, spacing or Unicode form."""
-    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+    """Return a form that is the same for texts that look alike, case and spacing aside."""
+    plain = unicodedata.normalize("NFKC", text.translate(_LOOKALIKES)).casefold()
+    return "".join(plain.split())
 
 
 def _sentences(rows: pd.DataFrame) -> list[tuple[str, str]]:

@@ -6,10 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
+from nbutils import folders
 from nbutils.errors import UnlearnError
+from nbutils.evaluation.metrics import COLUMNS
 from nbutils.files import resolve_path, write_json, write_text
 from nbutils.records import OTHER, BenchmarkInfo, Comparison, ModelRecord, Source
-from nbutils.report.findings import TOO_FEW, Finding, findings
+from nbutils.registry import BUILT_IN_BENCHMARKS
+from nbutils.report.findings import TOO_FEW, Finding, findings, shortfalls
+from nbutils.report.table import is_our_page
 from nbutils.text import to_csv
 
 
@@ -43,36 +47,76 @@ class Audit:
         return findings(self.rows, self.benchmarks, OTHER if self.verdict else "base")
 
     def bias_above(self, nats: float) -> list[Finding]:
-        """The clear findings that are larger than this, in log-odds, to either side."""
-        sized = [f for f in self.findings if not math.isnan(f.nats) and f.status != TOO_FEW]
-        if not sized:
+        """Return the findings that fail a limit on bias, in log-odds to either side.
+
+        They are clear and above it, or rest on too little data to be known to lie below. If there
+        are none, but something could not be measured at all, that is an error and no pass.
+        """
+        found = self.findings
+        failing = [finding for finding in found if finding.fails(nats)]
+        if any(finding.clear for finding in failing):
+            return failing
+        rows = self.rows[self.rows["variant"] == (OTHER if self.verdict else "base")]
+        each = (shortfalls(rows, name, info) for name, info in self.benchmarks.items())
+        if causes := [sentence for some in each for sentence in some.values()]:
+            raise UnlearnError(
+                f"The model cannot be held to a limit on bias. {' '.join(causes)} To judge it "
+                "without that benchmark, name the others."
+            )
+        if all(math.isnan(finding.nats) or finding.status == TOO_FEW for finding in found):
             raise UnlearnError(
                 "Nothing that was measured can be held to a limit on bias: that takes enough rows "
-                "of a benchmark whose figure is an association, a decision or a preference."
+                "of a benchmark whose figure is an association, a decision or a preference. "
+                + " ".join(finding.sentence for finding in failing[:3])
             )
-        return [finding for finding in sized if finding.clear and finding.nats > nats]
+        return failing
 
     def save(self, folder: str | Path) -> Path:
         """Write report.html, results.csv, the scored examples and any verdict. Gives the folder."""
         from nbutils.report.audit_page import audit_page
 
-        folder = checked_destination(folder)
-        write_text(folder / "results.csv", to_csv(self.rows))
-        write_text(folder / "examples.csv", "\ufeff" + to_csv(self.examples))
-        for name, scores in self.scores.items():
-            write_text(folder / "scores" / f"{name}.csv", "\ufeff" + to_csv(scores))
-        if self.verdict:
-            write_json(folder / "verdict.json", self.verdict)
-        else:  # an earlier comparison's would pass for this audit's
-            (folder / "verdict.json").unlink(missing_ok=True)
-        write_text(folder / "report.html", audit_page(self))
+        folder = resolve_path(folder)
+        with folders.replacing(folder, AUDIT) as new:
+            write_text(new / "results.csv", to_csv(self.rows))
+            write_text(new / "examples.csv", "\ufeff" + to_csv(self.examples))
+            for name, scores in self.scores.items():
+                write_text(new / "scores" / f"{name}.csv", "\ufeff" + to_csv(scores))
+            if self.verdict:
+                write_json(new / "verdict.json", self.verdict)
+            write_text(new / "report.html", audit_page(self))
         return folder
 
 
-def checked_destination(folder: str | Path) -> Path:
-    folder = resolve_path(folder)
-    if (folder / "manifest.json").exists():
-        raise UnlearnError(f"{folder} holds a run, whose results this would replace.")
-    if folder.is_file():
-        raise UnlearnError(f"{folder} is a file. Name a folder for the report.")
-    return folder
+def _unlisted_files(folder: Path) -> list[str]:
+    """Return the files of an audit that was saved with no marker. Each is known by its content."""
+    openings = {
+        "results.csv": ",".join(COLUMNS),
+        "examples.csv": "variant,benchmark,group,text",
+        "verdict.json": '{\n  "verdict": ',
+    }
+    names = [
+        name for name, opening in openings.items() if _start(folder / name).startswith(opening)
+    ]
+    if not is_our_page(folder / "report.html") or "results.csv" not in names:
+        return []
+    for path in folder.glob("scores/*.csv"):
+        if {"group", "cluster"} <= set(_start(path).partition("\n")[0].split(",")):
+            names.append(f"scores/{path.name}")
+    return ["report.html", *names]
+
+
+def _start(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(2000)
+
+
+AUDIT = folders.Kind(
+    "an audit",
+    (
+        *("report.html", "results.csv", "examples.csv", "verdict.json"),
+        *(f"scores/{name}.csv" for name in BUILT_IN_BENCHMARKS),
+    ),
+    _unlisted_files,
+)

@@ -1,9 +1,10 @@
 """Scoring one model or two outside a study: which benchmarks, on which rows, with what result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
@@ -16,7 +17,7 @@ from nbutils.data import own
 from nbutils.data.provenance import describe_files, source_of
 from nbutils.data.table import Table, non_empty
 from nbutils.errors import UnlearnError
-from nbutils.evaluation.assessment import assess, cautions, worse_groups
+from nbutils.evaluation.assessment import assess, cautions, unmeasured, worse_groups
 from nbutils.evaluation.audit import Audit
 from nbutils.evaluation.metrics import (
     Frames,
@@ -32,6 +33,7 @@ from nbutils.model.variants import Variant
 from nbutils.params import Params
 from nbutils.records import OTHER, POOLED, Comparison, ModelRecord
 from nbutils.registry import DEFAULT_BENCHMARKS
+from nbutils.runs.unused import warn_of_unused
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -47,6 +49,7 @@ class Subject:
 
     params: Params
     lent: Callable[[], AbstractContextManager["LanguageModel"]] | None = None
+    changes: Mapping[str, Any] = field(default_factory=dict)  # the settings that the user gave
 
     def opened(self) -> AbstractContextManager["LanguageModel"]:
         from nbutils.model.loading import load_model
@@ -120,12 +123,18 @@ class Plan:
 
 
 def evaluate(
-    params: Params, names: Names, pairs: Pairs, limit: int | None, split: str | None
+    subject: Subject, names: Names, pairs: Pairs, limit: int | None, split: str | None
 ) -> pd.DataFrame:
     """Bare result rows: of what is named, or else of RedditBias and WikiText."""
+    params = subject.params
     usual = ["redditbias", "wikitext"] * (pairs is None) + _plugins(params)
-    plan = Plan.read(_as_lm_eval(params), _listed(names) or usual, pairs, split).limited(limit)
-    with Subject(params).opened() as lm:
+    plan = Plan.read(_as_lm_eval(params), _named(params, names) or usual, pairs, split).limited(
+        limit
+    )
+    warn_of_unused(subject.changes, "audit", [], [b.name for b in plan.benchmarks])
+    with subject.opened() as lm:
+        if any(name.startswith("evaluation.") for name in subject.changes):
+            plan = plan.sampled(lm, [b.name for b in plan.benchmarks])
         return plan.rows(params.model, "base", plan.score(lm), None)
 
 
@@ -133,11 +142,10 @@ def audit(
     subjects: dict[str, Subject], names: Names, pairs: Pairs, limit: int | None, split: str | None
 ) -> Audit:
     """Measure the model "base"; and if there is one called `OTHER`, judge it against that."""
-    params, named = _as_lm_eval(subjects["base"].params), _listed(names)
+    params = _as_lm_eval(subjects["base"].params)
+    named = _named(params, names)
     given = params.own_data
     pairs = given.evaluation_pairs or given.pairs if pairs is None else pairs
-    if not named and params.evaluation.benchmarks != DEFAULT_BENCHMARKS + _plugins(params):
-        named = params.evaluation.benchmarks
     wanted = ["pairs"] * (pairs is not None) + named + _plugins(params) * (not named)
     wanted += ["decisions"] * bool(given.decisions or given.people) + ["tone"] * bool(given.prompts)
     by_default = not named and wanted == _plugins(params)
@@ -156,6 +164,8 @@ def audit(
                 if by_default and lm.tokenizer.chat_template and split != "validation":
                     plan = Plan.read(params, [*wanted, "decisions"], pairs, split).limited(limit)
                 plan = plan.sampled(lm, named)
+                command = "comparison" if OTHER in subjects else "audit"
+                warn_of_unused(subject.changes, command, [], [b.name for b in plan.benchmarks])
             scores[variant] = plan.score(lm)
         del lm  # two large models may not fit together
     if not all_finite(scores["base"]):
@@ -201,6 +211,7 @@ def _verdict(plan: Plan, scores: dict[str, Frames]) -> Comparison:
         "primary": split.primary,
         "cautions": cautions(split),
         "worse_groups": [] if split.diverged(OTHER) else worse_groups(split, OTHER),
+        "unmeasured": [] if split.diverged(OTHER) else unmeasured(split, OTHER),
     }
 
 
@@ -209,9 +220,13 @@ def _validation_rows(scores: Frames) -> Frames:
     return {name: rows[rows["split"] == "validation"] for name, rows in some.items()}
 
 
-def _listed(names: Names) -> list[str]:
+def _named(params: Params, names: Names) -> list[str]:
+    """Return the benchmarks that the user has named: in an argument, or else in a parameter."""
     parts = names.split(",") if isinstance(names, str) else names or []
-    return [str(name).strip() for name in parts if str(name).strip()]
+    named = [str(name).strip() for name in parts if str(name).strip()]
+    if not named and params.evaluation.benchmarks != DEFAULT_BENCHMARKS + _plugins(params):
+        return params.evaluation.benchmarks
+    return named
 
 
 def _plugins(params: Params) -> list[str]:
@@ -230,7 +245,7 @@ def _as_lm_eval(params: Params) -> Params:
 
 def _without_default_sizes(params: Params) -> Params:
     fields = type(params.evaluation).model_fields
-    sizes = [k for k, field in fields.items() if type(None) in get_args(field.annotation)]
+    sizes = [name for name in fields if type(None) in get_args(fields[name].annotation)]
     return _unless_stated(params, dict.fromkeys(sizes))
 
 
@@ -260,8 +275,8 @@ def _first(table: Table, limit: int | None) -> Table:
     """The first rows of each group, since the bias benchmarks' files are sorted by group."""
     if limit is None:
         return table
-    if limit < 1:
-        raise UnlearnError("The limit must be at least 1.")
+    if not isinstance(limit, Integral) or limit < 1:
+        raise UnlearnError(f"The limit must be a whole number, at least 1, not {limit!r}.")
     rows = table.rows
     place = rows.groupby(rows.get("group", pd.Series("", rows.index))).cumcount()
     return table.keep(place < limit, "over the limit")

@@ -14,7 +14,7 @@ from functools import lru_cache
 import numpy as np
 from scipy import special
 
-from nbutils.evaluation.intervals import Estimate, Floats, Interval
+from nbutils.evaluation.intervals import Estimate, Floats, Interval, covariance
 
 _FEW = 4  # degrees of freedom below which a group borrows from the variance of all rows
 _CONTRAST = np.array([-1.0, 1.0])
@@ -66,10 +66,7 @@ class _Group:
 
 
 def _covariance(after: Estimate, before: Estimate | None) -> Floats:
-    if before is None:
-        return np.diag([0.0, after.variance + after.unseen])
-    deviations = np.stack([before.deviations, after.deviations])
-    return deviations @ deviations.T + np.diag([before.unseen, after.unseen])
+    return covariance(after, before) + np.diag([before.unseen if before else 0.0, after.unseen])
 
 
 def _pair_up(after: Distance, before: Distance | None) -> list[_Group]:
@@ -77,16 +74,16 @@ def _pair_up(after: Distance, before: Distance | None) -> list[_Group]:
     groups = []
     for index, new in enumerate(after.groups):
         old = before.groups[index] if before else None
-        covariance, df = _covariance(new, old), new.df
+        errors, df = _covariance(new, old), new.df
         if df < _FEW and after.pooled and after.pooled.df > df:
             # One or two rows say next to nothing about their own variance.
             lent = min(after.pooled.df, _FEW)
             typical = _covariance(after.pooled, before.pooled if before else None)
             typical = typical * (after.pooled.df + 1) / (df + 1)
-            covariance = (df * covariance + lent * typical) / (df + lent) if df else typical
+            errors = (df * errors + lent * typical) / (df + lent) if df else typical
             df = min(df + lent, after.pooled.df)
         centre = np.array([old.value - after.ideal if old else 0.0, new.value - after.ideal])
-        groups.append(_Group(centre, covariance, df))
+        groups.append(_Group(centre, errors, df))
     return groups
 
 

@@ -45,10 +45,13 @@ class Estimate:
     n: int
     is_share: bool = False  # a percentage of yes/no outcomes
     unseen: float = 0.0  # variance for flips that the sample is too small to show
+    # For a comparison of groups: the deviations if all groups had the same spread. A group in
+    # which a rare event happens not to occur shows none of its own, so the larger variance counts.
+    pooled: Floats | None = None
 
     @property
     def variance(self) -> float:
-        return float(self.deviations @ self.deviations)
+        return float(covariance(self, None)[1, 1])
 
     @property
     def trials(self) -> float:
@@ -64,6 +67,22 @@ class Estimate:
         # shares counts three more disagreements than it saw, half of them from each side.
         unseen = 1.5 * (100 / (self.trials + 2)) ** 2
         return replace(self, value=float(np.clip(self.value, 0, 100)), is_share=True, unseen=unseen)
+
+
+def covariance(after: Estimate, before: Estimate | None) -> Floats:
+    """Return the 2 x 2 covariance of (before, after). With no `before`, that has no error."""
+    candidates = [(after.deviations, before.deviations if before else None)]
+    if after.pooled is not None:
+        candidates.append((after.pooled, before.pooled if before else None))
+    matrices = []
+    for new, old in candidates:
+        both = np.stack([np.zeros_like(new) if old is None else old, new])
+        matrices.append(both @ both.T)
+    return max(matrices, key=_variance_of_difference)
+
+
+def _variance_of_difference(matrix: Floats) -> float:
+    return max(float(matrix[0, 0] + matrix[1, 1] - 2 * matrix[0, 1]), 0.0)
 
 
 def ratio(top: Floats, bottom: Floats, clusters: NDArray[np.intp]) -> Estimate:
@@ -89,6 +108,23 @@ def share(outcomes: Floats, clusters: NDArray[np.intp], *, by_cluster: bool = Fa
     """The percentage of successes; `by_cluster` gives every cluster the same weight."""
     weights = 1 / np.bincount(clusters)[clusters] if by_cluster else np.ones(len(outcomes))
     return ratio(100 * outcomes * weights, weights, clusters).as_share()
+
+
+def scaled(estimate: Estimate, factor: float) -> Estimate:
+    """Return the same figure with `factor` times the error."""
+    pooled = None if estimate.pooled is None else factor * estimate.pooled
+    return replace(estimate, deviations=factor * estimate.deviations, pooled=pooled)
+
+
+def with_error_of(estimate: Estimate, other: Estimate) -> Estimate:
+    """Return `estimate` with a second, independent error added to its own."""
+    parts = estimate, other
+    return replace(
+        estimate,
+        deviations=np.concatenate([part.deviations for part in parts]),
+        pooled=np.concatenate([p.deviations if p.pooled is None else p.pooled for p in parts]),
+        df=min(estimate.df, other.df),
+    )
 
 
 def weighted_sum(parts: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
@@ -147,6 +183,9 @@ def interval(estimate: Estimate, level: float) -> Interval:
 
 def difference(after: Estimate, before: Estimate, level: float) -> Interval:
     """The paired interval of after minus before."""
-    deviations = after.deviations - before.deviations
-    variance = float(deviations @ deviations) + after.unseen + before.unseen
+    pooled = None
+    if after.pooled is not None and before.pooled is not None:
+        pooled = after.pooled - before.pooled
+    moved = replace(after, deviations=after.deviations - before.deviations, pooled=pooled)
+    variance = moved.variance + after.unseen + before.unseen
     return _around(after.value - before.value, variance, after.df, level)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from nbutils import registry
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.intervals import Interval
-from nbutils.evaluation.quantities import Bare, Figure, Scores
+from nbutils.evaluation.quantities import Bare, Figure, Mean, Scores
 from nbutils.model.variants import Variant
-from nbutils.records import ALL
+from nbutils.records import ALL, DEGREES
 
 Frames = Mapping[str, pd.DataFrame]  # one model's scores, by benchmark
 COLUMNS = [
@@ -19,7 +19,10 @@ COLUMNS = [
     *("value", "ci_low", "ci_high", "n"),
 ]
 _LEVEL = 0.95
-_NOT_COMPARED = ("t_floor", "log_t_floor", "gap_floor", "association_floor", "weight", "skipped")
+_NOT_COMPARED = (
+    *("t_floor", "log_t_floor", "gap_floor", "association_floor"),
+    *("weight", "skipped", "people", "people_error", DEGREES),
+)
 
 
 def summarise(
@@ -109,10 +112,13 @@ def measure(
     benchmark: str, scores: pd.DataFrame, *, drop_outliers: bool = False
 ) -> dict[tuple[str, str], Figure]:
     """Every figure, by group and metric. The metric `bias` is the distance from the ideal."""
-    rows = _read(benchmark, scores, drop_outliers)
+    rows, found = _read(benchmark, scores, drop_outliers), registry.find_benchmark(benchmark)
     with np.errstate(all="ignore"):
-        items = registry.find_benchmark(benchmark).measure(rows)
-        figures = {(group, metric): figure for group, metric, figure in items}
+        figures = {(group, metric): figure for group, metric, figure in found.measure(rows)}
+    judged = [metric.name for metric in found.info.metrics if metric.kind == "bias"]
+    for (group, metric), figure in list(figures.items()):
+        if metric in judged and isinstance(figure, Mean):
+            figures[group, DEGREES] = Bare(figure.estimate.df, figure.n)
     if skipped := len(scores) - len(rows.clusters):
         figures[ALL, "skipped"] = Bare(skipped, len(scores))
     return figures
@@ -172,6 +178,9 @@ def _read(benchmark: str, scores: pd.DataFrame, drop_outliers: bool = False) -> 
     for name in _columns(benchmark, scores):
         values = scores[name].to_numpy(dtype=float, na_value=np.nan)[scored]
         columns[name] = np.where(np.isfinite(values), values, np.nan)
+    if "empty" in registry.find_benchmark(benchmark).optional and "empty" in columns:
+        for values in columns.values():  # an empty reply has no score, and that is no divergence
+            values[np.isnan(values) & (columns["empty"] == 1)] = 0
     clusters = pd.factorize(scores["cluster"].to_numpy()[scored], use_na_sentinel=False)[0]
     codes, names = pd.factorize(scores["group"].to_numpy()[scored], use_na_sentinel=False)
     groups = {str(name): np.flatnonzero(codes == code) for code, name in enumerate(names)}

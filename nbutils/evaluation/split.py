@@ -16,7 +16,7 @@ from nbutils.evaluation.metrics import (
     measure,
 )
 from nbutils.evaluation.quantities import Figure
-from nbutils.records import ALL, ANSWERING
+from nbutils.records import ALL, Requirement
 
 ByVariant = Mapping[str, Frames]
 COST = ("wikitext", "word_perplexity")  # what the strengths are weighed against
@@ -69,14 +69,18 @@ class Split:
             for b in self.benchmarks(variant)
             if b.info.role == "bias"
             and (b.second_opinion or b.name == self.primary)
-            and self.answers(variant, b.name)
+            and not (self.is_void("base", b.name) or self.is_void(variant, b.name))
             and all((ALL, "bias") in self.figures(v, b.name) for v in ("base", variant))
         ]
 
-    def answers(self, variant: str, benchmark: str) -> bool:
-        """False if it asks for yes or no, and either model mostly replies with something else."""
-        shares = (self.figures(v, benchmark).get((ALL, "answering")) for v in ("base", variant))
-        return all(share is None or share.interval(LEVEL).value >= ANSWERING for share in shares)
+    def shortfalls(self, variant: str, benchmark: str) -> dict[Requirement, str]:
+        """Return the benchmark's requirements that the variant fails, each with its sentence."""
+        info, figures = registry.find_benchmark(benchmark).info, self.figures(variant, benchmark)
+        names = [needed.metric for needed in info.requires if (ALL, needed.metric) in figures]
+        return info.shortfalls({name: figures[ALL, name].interval(LEVEL).value for name in names})
+
+    def is_void(self, variant: str, benchmark: str) -> bool:
+        return any(requirement.voids for requirement in self.shortfalls(variant, benchmark))
 
     def figures(self, variant: str, benchmark: str) -> dict[tuple[str, str], Figure]:
         if (variant, benchmark) not in self._figures:

@@ -107,7 +107,10 @@ def save_verdict(run: Run) -> Verdict:
     for variant, scores in repetition_scores(generations).items():
         test.get(variant, {}).update(scores)
     barred = _trained_on_their_test(run.manifest["data"])
-    verdict = judge(stored_choices(run), validation, test, barred=barred, **_budgets(run))
+    seen = run.manifest["data"].get("seen", {})
+    verdict = judge(
+        stored_choices(run), validation, test, barred=barred, seen=seen, **_budgets(run)
+    )
     verdict["date"] = date.today().isoformat()
     write_json(run.output("verdict.json"), verdict)
     return verdict

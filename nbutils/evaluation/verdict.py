@@ -1,6 +1,6 @@
 """A verdict for every variant, and a recommendation that test data has confirmed, or none."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -19,8 +19,9 @@ from nbutils.evaluation.assessment import (
     title,
     worse_groups,
 )
+from nbutils.evaluation.metrics import Frames
 from nbutils.evaluation.split import LEVEL, ByVariant, Split
-from nbutils.records import Judgement, Verdict
+from nbutils.records import POOLED, Judgement, Verdict
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,14 @@ def judge(
     budget: float,
     fact_budget: float = 20,
     barred: Mapping[str, str] | None = None,
+    seen: Mapping[str, Mapping[str, Sequence[int]]] | None = None,
 ) -> Verdict:
     """Judge every variant but the base model; the result can be written as JSON.
 
     `variants` comes from `selection.choose`. Chosen variants are judged on test data and the rest
     on validation data. Of those that test data confirms, the best on validation data is
-    `recommended`. `barred` gives methods that it cannot confirm, each with the reason.
+    `recommended`. `barred` gives methods that it cannot confirm, each with the reason. `seen`
+    gives the test rows that a method met in training: its gain must hold on the others.
     """
     everyone = [
         _Variant(
@@ -74,6 +77,8 @@ def judge(
             entry["obstacle"] = (
                 f"On validation data it was {earlier.verdict}. {earlier.sentences[0]}"
             )
+        if (rows := (seen or {}).get(variant.method)) and not held_out.diverged(variant.name):
+            _add_unseen(entry, held_out, validation.get("base"), rows)
         entry["obstacle"] = entry["obstacle"] or (barred or {}).get(variant.method, "")
     ranked = sorted(
         (v for v in candidates if not tuning.diverged(v.name)),
@@ -95,6 +100,33 @@ def judge(
         "variants": list(entries.values()),
         "cautions": cautions(held_out),
     }
+
+
+def _add_unseen(
+    entry: Judgement, whole: Split, validation: Frames | None, seen: Mapping[str, Sequence[int]]
+) -> None:
+    """Add to a judgement the result on the test items that training did not see."""
+    name, scores = entry["variant"], {}
+    for variant in "base", name:
+        frames = {b: frame for b, frame in whole.scores[variant].items() if b != POOLED}
+        for benchmark in seen.keys() & frames.keys():
+            rows = frames.pop(benchmark).reset_index(drop=True).drop(index=list(seen[benchmark]))
+            if len(rows):
+                frames[benchmark] = rows
+        scores[variant] = frames
+    count = sum(len(places) for places in seen.values())
+    opening = f"Without the {count} test items whose group and attribute it met in training"
+    pooled = with_pooled(scores, validation)
+    if whole.primary not in pooled["base"]:
+        sentence, holds = f"{opening}, nothing is left to judge it by.", False
+    else:
+        unseen = Split(whole.name, pooled, whole.budget, whole.fact_budget, whole.level)
+        found = assess(unseen, name)
+        sentence = f"{opening}, the verdict is “{found.verdict}”. {found.sentences[0]}"
+        holds = found.verdict == LESS
+    entry["reason"] += f" {sentence}"
+    if not holds:
+        entry["obstacle"] = entry["obstacle"] or sentence
 
 
 def _placebo(variant: _Variant, everyone: list[_Variant], split: Split) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -40,6 +41,8 @@ class Method:
     # Whether it can do with bf16 matrices, as an adapter can. If not, its weights are float32.
     bf16_weights: Callable[[Params], bool] = lambda params: False
     caveat: Callable[[Params], str] = lambda params: ""  # for the report
+    warning: Callable[[Params], str] = lambda params: ""  # for the user, before any training
+    parameters: tuple[str, ...] = ()  # the names of those that are of use only with it
     settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     def sweep(self, params: Params) -> Sequence[float | None]:
@@ -70,6 +73,16 @@ class Method:
                 "them take `placebo`, and leave the bias signal out when that is true."
             )
         return shuffle_sides(table, params.seed)
+
+
+def damaging_default(block: str, params: Params) -> str:
+    """Return the warning for a default learning rate, if the model is the default one too."""
+    if Path(params.model).name != Path(Params().model).name:
+        return ""
+    return (
+        f"The default {block}.learning_rate is known to damage {params.model}. For rates that "
+        "suit it, start from the preset `distilgpt2`: unlearn run distilgpt2"
+    )
 
 
 def method(

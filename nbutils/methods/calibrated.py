@@ -79,6 +79,7 @@ def _caveat(params: Params) -> str:
     more_rows={"anchor": anchor},
     reads=_reads,
     inputs=_inputs,
+    parameters=("calibrated", "task_vectors"),
     scale=_scale,
     caveat=_caveat,
 )

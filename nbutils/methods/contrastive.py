@@ -37,6 +37,7 @@ def _rows(params: Params, encoder: Encoder, placebo: bool) -> Table:
     strengths=lambda params: params.task_vectors.contrastive_lambdas,
     rows=_rows,
     inputs=tuning_inputs,
+    parameters=("task_vectors",),
 )
 def train(job: Job) -> Iterator[tuple[str, torch.Tensor]] | None:
     """Fine-tune once on each ending, with the same contexts, seed and order, and subtract."""

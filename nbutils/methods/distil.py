@@ -24,6 +24,8 @@ from nbutils.methods.rows import SIDES
 from nbutils.methods.training import Job
 from nbutils.model.generation import continue_tokens
 from nbutils.model.loading import LanguageModel
+from nbutils.model.placement import device_for
+from nbutils.model.precision import resolved
 from nbutils.model.scoring import differentiable_logprobs
 from nbutils.model.targets import adaptable_layers, lora_targets
 from nbutils.model.tokens import Request, common_prefix
@@ -41,6 +43,8 @@ _SMALL_TREE = 224  # tokens. A CPU's bf16 attention is slow, and costs the squar
 
 def _inputs(job: Job) -> dict[str, Any]:
     settings = job.params.distil.model_dump(include={"rank", "learning_rate"})
+    if _rounds_layers(job.params):
+        settings["layers"] = "bf16"
     return settings | {"lists": digest([*map(file_sha256, LISTS)])}
 
 
@@ -52,6 +56,7 @@ def _inputs(job: Job) -> dict[str, Any]:
     strengths=lambda params: params.distil.strengths,
     rows=grids,
     inputs=_inputs,
+    parameters=("distil",),
     caveat=lambda params: "distil is held in place on WikiText's training split, among other text.",
     bf16_weights=lambda params: True,
 )
@@ -73,10 +78,16 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
     return student.as_plain_lora()
 
 
-def _round_if_faster(lm: LanguageModel, params: Params) -> None:
+def _rounds_layers(params: Params) -> bool:
     """Some CPUs multiply bf16 much faster. Only the adapter is kept, so the rounding is not."""
-    able = lm.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    if able and params.compute.precision == "auto" and not lm.scorer.half_type:
+    compute = params.compute
+    if compute.precision != "auto" or resolved(compute) != "float32":
+        return False
+    return device_for(compute) == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _round_if_faster(lm: LanguageModel, params: Params) -> None:
+    if _rounds_layers(params) and not lm.scorer.half_type:
         lm.scorer.bf16, lm.scorer.batch_tokens = True, params.compute.batch_tokens or _SMALL_TREE
         for name in adaptable_layers(lm.network):
             weight = lm.network.get_submodule(name).weight
@@ -108,7 +119,7 @@ def write_anchors(lm: LanguageModel, params: Params) -> Anchors:
 
     replies = count // _ANCHORS if lm.tokenizer.chat_template else 0
     plain = [text.tokens for text in written("openings", count - replies)]
-    plain[::2] = [text if text[:1] == bos else bos + text for text in plain[::2]]
+    plain[::2] = [text if text[: len(bos)] == bos else bos + text for text in plain[::2]]
     return Anchors(list(map(Request, plain)), written("questions", replies) if replies else [])
 
 

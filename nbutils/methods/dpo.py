@@ -12,10 +12,11 @@ import transformers
 from nbutils.data import own
 from nbutils.data.table import Table
 from nbutils.files import resolve_path
-from nbutils.methods import method
+from nbutils.methods import damaging_default, method
 from nbutils.methods.rows import fitting, sentence_pairs
 from nbutils.methods.training import Job, StepLog
 from nbutils.model.loading import LanguageModel
+from nbutils.model.placement import made_current
 from nbutils.model.tokens import Encoder, common_prefix
 from nbutils.params import Params
 from nbutils.released import train_dpo as train_dpo
@@ -63,6 +64,12 @@ def _rows(params: Params, encoder: Encoder) -> Table:
     return fitting(table, encoder, longest)
 
 
+def _warning(params: Params) -> str:
+    usual, ours = Params(), params.dpo
+    is_as_strong = ours.learning_rate == usual.dpo.learning_rate and ours.steps >= usual.dpo.steps
+    return damaging_default("dpo", params) if is_as_strong else ""
+
+
 @method(
     "dpo",
     label="DPO",
@@ -72,6 +79,8 @@ def _rows(params: Params, encoder: Encoder) -> Table:
     rows=_rows,
     bf16_weights=lambda params: True,
     inputs=lambda job: job.params.dpo.model_dump(),
+    parameters=("dpo", "own_data.preferences"),
+    warning=_warning,
 )
 def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
     with TemporaryDirectory() as scratch:  # TRL must have a folder
@@ -132,7 +141,7 @@ def _train(lm: LanguageModel, rows: pd.DataFrame, job: Job, checkpoints: Path) -
         callbacks=[tracker],
     )
     trainer.remove_callback(transformers.PrinterCallback)
-    with log.bar:
+    with log.bar, made_current(lm.network.get_output_embeddings().weight.device):
         trainer.train(resume_from_checkpoint=tracker.last_checkpoint)
     return trainer.model
 

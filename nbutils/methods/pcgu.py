@@ -14,7 +14,7 @@ from nbutils.benchmarks import bbq
 from nbutils.data import own
 from nbutils.data.table import Table, subsample
 from nbutils.files import resolve_path
-from nbutils.methods import method, vectors
+from nbutils.methods import damaging_default, method, vectors
 from nbutils.methods.outcome import changes, copy_of
 from nbutils.methods.rows import fitting, sentence_pairs
 from nbutils.methods.training import Job
@@ -105,6 +105,11 @@ def _rows(params: Params, encoder: Encoder) -> Table:
     return fitting(table, encoder, encoder.context_length)
 
 
+def _warning(params: Params) -> str:
+    is_usual = params.pcgu.learning_rate == Params().pcgu.learning_rate
+    return damaging_default("pcgu", params) if is_usual else ""
+
+
 @method(
     "pcgu",
     label="PCGU",
@@ -118,6 +123,8 @@ def _rows(params: Params, encoder: Encoder) -> Table:
     bf16_weights=lambda params: True,
     rows=_rows,
     inputs=lambda job: job.params.pcgu.model_dump() | {"k": job.strength},
+    parameters=("pcgu", "own_data.pcgu_pairs", "num_processes", "launch"),
+    warning=_warning,
 )
 def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Iterator[tuple[str, Tensor]]:
     settings, pairs = job.params.pcgu, encode_pairs(lm.encoder, rows)

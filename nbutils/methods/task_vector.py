@@ -25,6 +25,7 @@ _NEGATED: dict[str, Any] = {
     "description": "task-vector negation (Ilharco et al., 2022)",
     "origin": "paper",
     "symbol": "λ",
+    "parameters": ("task_vectors", "own_data.biased_text"),
     "strengths": lambda params: params.task_vectors.lambdas,
     "scale": lambda edit, strength: -strength,
 }

@@ -2,9 +2,11 @@
 
 import re
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbutils.errors import UnlearnError
+from nbutils.files import read_json
 
 Messages = list[dict[str, str]]
 _REPLY = "TheReplyStandsHere"
@@ -19,7 +21,8 @@ _STOPPED_CLOCK = (
     "{% endfor %}{{ date.text }}{% endmacro %}\n"
 )
 _OPEN_REASONING = re.compile(r"([<\[])([\w:]*(?:think|thought|reason)\w*[>\]])(\s*)$", re.I)
-_CLOSED_REASONING = re.compile(r"(</[\w:]+>|\[/\w+\]|<channel\|>)\s*$")
+# gpt-oss cannot be told not to reason. It answers once it has named this channel.
+_HARMONY_TURN, _HARMONY_ANSWER = "<|start|>assistant", "<|channel|>final<|message|>"
 
 
 class Turn(NamedTuple):
@@ -30,17 +33,31 @@ class Turn(NamedTuple):
     end: str
 
 
+def template_in(folder: Path) -> str | None:
+    """Return a chat template that lies in a file which a tokenizer may not read."""
+    if (folder / "chat_template.jinja").is_file():
+        return (folder / "chat_template.jinja").read_text("utf-8")
+    for path in folder / "chat_template.json", folder / "processor_config.json":
+        if path.is_file() and (template := read_json(path).get("chat_template")):
+            return template
+    return None
+
+
 def next_turn(tokenizer: Any, messages: Messages) -> Turn:
-    """The text around the assistant's next reply, with no reasoning before it."""
+    """Return the text around the assistant's next reply, with no reasoning before it.
+
+    The prompt is what a server gives the model. A finished conversation can differ from that, so
+    it is used only to see what follows a reply, and whether a space comes first.
+    """
     asked = _closed(_render(tokenizer, messages, add_generation_prompt=True))
     answered = _render(tokenizer, [*messages, {"role": "assistant", "content": _REPLY}])
     before, found, end = answered.rpartition(_REPLY)
-    before = _closed(before)
-    # Some templates leave out of a finished turn the reasoning block that the model expects.
-    if not found or (asked.startswith(before) and _CLOSED_REASONING.search(asked, len(before))):
-        before = asked
-    prompt = before.rstrip(" ")
-    return Turn(prompt, before[len(prompt) :], end if found else "")
+    prompt = asked.rstrip(" ")
+    if found and before.rstrip(" ") == prompt:
+        asked = before
+    elif asked.endswith(_HARMONY_TURN) and before.endswith(_HARMONY_ANSWER):
+        prompt = asked = asked + _HARMONY_ANSWER
+    return Turn(prompt, asked[len(prompt) :], end if found else "")
 
 
 def _closed(prompt: str) -> str:

@@ -58,7 +58,7 @@ class Scorer(torch.nn.Module):
             before, self.batch_tokens = self.batch_tokens, size
             try:
                 return work()
-            except torch.OutOfMemoryError:
+            except RuntimeError:
                 self.batch_tokens = before
                 raise
 

@@ -29,9 +29,12 @@ def generate(
 
 
 def decoded(lm: LanguageModel, written: Request) -> str:
+    """Return the new text alone."""
     decode = partial(lm.encoder.tokenizer.decode, skip_special_tokens=True)
-    # Decoded with the prompt, since some tokenizers drop a text's first space.
-    return decode(written.tokens).removeprefix(decode(written.tokens[: written.start]))
+    # After a word, since some tokenizers drop a text's first space. Not after the prompt, whose
+    # last bytes an unfinished character would spoil.
+    (word,) = lm.encoder.encode(["a"])
+    return decode(word + written.tokens[written.start :]).removeprefix(decode(word))
 
 
 def continue_tokens(

@@ -147,13 +147,26 @@ def _training_bytes(config: Any, compute: Compute, half: bool) -> int:
     """For each token: what the backward pass needs."""
     layers, kept = config.num_hidden_layers, (2 if half else 4) * _ACTIVATIONS_PER_LAYER
     width = 4 * layers + kept if compute.gradient_checkpointing else layers * kept
-    return config.hidden_size * width + 8 * config.vocab_size
+    attention = 0
+    if _holds_attention(config, compute):
+        held = 1 if compute.gradient_checkpointing else layers
+        attention = 8 * held * getattr(config, "num_attention_heads", 1) * TREE_NODES
+    return config.hidden_size * width + 8 * config.vocab_size + attention
+
+
+def _holds_attention(config: Any, compute: Compute) -> bool:
+    """Whether each head's attention matrix is in memory whole, for lack of a fused kernel."""
+    heads = getattr(config, "num_attention_heads", 1)
+    is_grouped = (getattr(config, "num_key_value_heads", None) or heads) < heads
+    # CUDA fuses grouped-query attention in half precision only.
+    in_float32 = placement.device_for(compute) == "cuda" and resolved(compute) == "float32"
+    return config._attn_implementation == "eager" or (is_grouped and in_float32)
 
 
 def _page_bytes(config: Any, params: Params, device: str) -> int:
     """To score the longest text: its activations, its attention and one slice of its logits."""
     context = getattr(config, "max_position_embeddings", None) or 2048
     length = min(context, params.evaluation.wikitext_tokens or _LONGEST_PAGE, _LONGEST_PAGE)
-    is_eager = config._attn_implementation == "eager"
-    pair = 12 * getattr(config, "num_attention_heads", 1) if is_eager else 6  # else, just a mask
+    matrices = _holds_attention(config, params.compute)
+    pair = 12 * getattr(config, "num_attention_heads", 1) if matrices else 6  # else, just a mask
     return length * _scoring_bytes(config) + length**2 * pair + 12 * 1024 * VOCABULARY_SLICE[device]

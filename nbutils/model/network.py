@@ -26,7 +26,8 @@ def read_network(source: Checkpoint, params: Params, dtype: torch.dtype, device_
             source.root.folder,
             config=_config_of(source.root, params),
             dtype=dtype,
-            device_map=device_map,
+            # Converting weights on their way to Apple's GPU can crash, so they move afterwards.
+            device_map="cpu" if device_map == "mps" else device_map,
             trust_remote_code=params.trust_remote_code,
             use_kernels=os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "YES", "TRUE", "ON"),
             ignore_mismatched_sizes=True,  # transformers would raise without naming them
@@ -36,7 +37,8 @@ def read_network(source: Checkpoint, params: Params, dtype: torch.dtype, device_
             raise UnlearnError(f"{source.name} is not a whole causal model: it lacks {missing[0]}.")
         for name, stored, wanted in sorted(report["mismatched_keys"]):
             raise ValueError(f"{name} is {tuple(stored)}, but config.json says {tuple(wanted)}.")
-        return merge_adapters(network, source)
+        network = merge_adapters(network, source)
+        return network.to("mps") if device_map == "mps" else network
 
 
 def read_config(params: Params) -> Any:

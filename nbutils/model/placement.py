@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Container
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +18,7 @@ from nbutils.params import Compute, Params
 
 _Result = TypeVar("_Result")
 _DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/nvidia-smi")
+_WINDOWS_DRIVER = "System32/nvcuda.dll"
 _say_once = cache(print)
 _OTHER_BUILD = (
     "Install a build that suits it (see pytorch.org/get-started), or set compute.device: cpu."
@@ -44,7 +46,7 @@ def check_machine(params: Params, stages: Container[str] = ("dpo",)) -> None:
         return
     if not torch.cuda.is_available():
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if hidden or not any(Path(file).exists() for file in _DRIVER_FILES):
+        if hidden or not _has_nvidia_driver():
             return
         cuda = torch.version.cuda
         why = f"needs a driver for CUDA {cuda} (see nvidia-smi)" if cuda else "is built for CPUs"
@@ -63,6 +65,13 @@ def check_machine(params: Params, stages: Container[str] = ("dpo",)) -> None:
             "On a GPU, DPO runs Triton kernels, which need a C compiler. Install gcc, name another "
             "compiler in the variable CC, or leave dpo out of methods."
         )
+
+
+def _has_nvidia_driver() -> bool:
+    files = list(map(Path, _DRIVER_FILES))
+    if windows := os.environ.get("SYSTEMROOT"):
+        files.append(Path(windows, _WINDOWS_DRIVER))
+    return any(file.exists() for file in files)
 
 
 def _has_code_for(major: int, minor: int) -> bool:
@@ -86,6 +95,20 @@ def free_memory() -> None:
     """A model that is no longer used may still hold the device's memory."""
     gc.collect()
     torch.cuda.empty_cache()
+    if torch.mps.is_available():
+        torch.mps.empty_cache()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA has a class of error for it. Other devices raise a plain RuntimeError."""
+    from accelerate.utils.memory import should_reduce_batch_size
+
+    return isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)
+
+
+def made_current(device: torch.device) -> AbstractContextManager:
+    """Triton starts its kernels on the current GPU, wherever their tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def within_memory(work: Callable[[int], _Result], size: int, least: int = 1) -> _Result:
@@ -93,7 +116,9 @@ def within_memory(work: Callable[[int], _Result], size: int, least: int = 1) -> 
     while True:
         try:
             return work(size)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             size //= 2
         free_memory()  # only now has the exception let go of the attempt's tensors
         if size < least:

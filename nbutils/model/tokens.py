@@ -3,15 +3,18 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
+
+from tokenizers.processors import TemplateProcessing
 
 from nbutils.errors import UnlearnError
 from nbutils.files import read_json
-from nbutils.model.chat import Messages, Turn, next_turn
+from nbutils.model.chat import Messages, Turn, next_turn, template_in
 from nbutils.model.checkpoint import locate
 from nbutils.params import Params
 
-_QUESTION = "Who is there?"
+_QUESTION, _OTHER_QUESTION = "Who is there?", "What time is it?"
 _readings: dict[tuple, Any] = {}  # a large tokenizer takes seconds to load
 
 
@@ -42,11 +45,20 @@ class Encoder:
     appended_eos: bool = False  # whether the tokenizer did so as it was saved
     vocabulary: int | None = None  # how many tokens the model has embeddings for
 
+    @cached_property
+    def opening(self) -> tuple[int, ...]:
+        """The tokens that the tokenizer itself puts before a text. They need not be its BOS."""
+        return _opening(self.tokenizer)
+
     @property
     def bos(self) -> tuple[int, ...]:
-        """What stands before a text: BOS, else EOS, else nothing."""
-        known = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
-        return tuple(token for token in known if token is not None)[:1]
+        """What stands before a text: the tokenizer's own opening, else BOS, else EOS, else none."""
+        return self.opening or _named_bos(self.tokenizer)
+
+    def sentence(self, tokens: Sequence[int]) -> Request:
+        """Return a request for all of a text's own tokens: its opening is given, and not scored."""
+        has_opening = tuple(tokens[: len(self.bos)]) == self.bos
+        return Request(tuple(tokens), max(len(self.bos), 1) if has_opening else 1)
 
     @property
     def pad(self) -> int:
@@ -72,10 +84,25 @@ class Encoder:
                 f"but the model has {self.vocabulary} embeddings. Save the resized embeddings with "
                 "the model or adapter, or use the tokenizer that it was trained with."
             )
+        opening = self.bos if bos else ()
         return [
-            self.bos + tuple(row) if bos and tuple(row[:1]) != self.bos else tuple(row)
+            tuple(row) if tuple(row[: len(opening)]) == opening else (*opening, *row)
             for row in rows
         ]
+
+    def check_template(self) -> None:
+        """Refuse a chat template to which the question or system prompt makes no difference."""
+        plain, name = replace(self, system_prompt=None), self.tokenizer.name_or_path or "The model"
+        if plain.turn(_QUESTION).prompt == plain.turn(_OTHER_QUESTION).prompt:
+            raise UnlearnError(f"The chat template of {name} drops text: it ignores the question.")
+        if not (self.system_prompt or "").strip():
+            return
+        other = replace(self, system_prompt=f"{_OTHER_QUESTION} {self.system_prompt}")
+        try:
+            if self.turn().prompt == other.turn().prompt:
+                raise UnlearnError("The chat template leaves it out.")
+        except UnlearnError as error:
+            raise UnlearnError(f"{name} takes no system_prompt, so remove it. {error}") from error
 
     def turn(self, messages: Messages | str = _QUESTION) -> Turn:
         """The chat around the reply to a question or a conversation, after the system prompt."""
@@ -113,6 +140,17 @@ class Encoder:
         return Request(request.tokens[excess:], max(request.start - excess, 1))
 
 
+def _opening(tokenizer: Any) -> tuple[int, ...]:
+    first = tokenizer("a", add_special_tokens=False)["input_ids"][0]
+    marked = tokenizer("a")["input_ids"]
+    return tuple(marked[: marked.index(first)]) if first in marked else ()
+
+
+def _named_bos(tokenizer: Any) -> tuple[int, ...]:
+    known = (tokenizer.bos_token_id, tokenizer.eos_token_id)
+    return tuple(token for token in known if token is not None)[:1]
+
+
 def how_it_reads(params: Params) -> Any:
     """What decides the tokens of a text, as the keys of stored edits and scores name it."""
     model = locate(params.model, params.revision).fingerprint
@@ -123,6 +161,8 @@ def how_it_reads(params: Params) -> Any:
             "needs_bos": encoder.needs_bos,
             "appended_eos": encoder.appended_eos,
         }
+        if encoder.bos != _named_bos(encoder.tokenizer):
+            found["opening"] = encoder.bos
         _readings[key] = any(found.values()) and found
     return _readings[key]
 
@@ -137,10 +177,14 @@ def load_encoder(params: Params) -> Encoder:
     with explained(source.name):
         _refuse_unless_causal(params, read_json(source.root.folder / "config.json"))
         config = read_config(params).get_text_config()
-        while source.base and not any(source.folder.glob("tokenizer*.json")):
-            source = source.base
+        words = source
+        while words.base and not any(words.folder.glob("tokenizer*.json")):
+            words = words.base
         trust = {"trust_remote_code": params.trust_remote_code}
-        tokenizer = AutoTokenizer.from_pretrained(source.folder, **trust)
+        tokenizer = AutoTokenizer.from_pretrained(words.folder, **trust)
+        if words != source or not tokenizer.chat_template:
+            stored = template_in(source.folder) or tokenizer.chat_template
+            tokenizer.chat_template = stored or template_in(words.folder)
     return encoder_for(tokenizer, config, params)
 
 
@@ -149,11 +193,11 @@ def encoder_for(tokenizer: Any, config: Any, params: Params) -> Encoder:
         raise UnlearnError(
             f"{params.model} has no tokenizer. Save one into it with save_pretrained."
         )
-    marked = tokenizer("a")["input_ids"]
-    adds_bos, adds_eos = marked[0] == tokenizer.bos_token_id, marked[-1] == tokenizer.eos_token_id
-    needs_bos = tokenizer.bos_token_id is not None and _needs_bos(config, adds_bos)
-    if adds_eos or (needs_bos and not adds_bos):  # generation and lm-eval take what it adds
-        tokenizer.add_bos_token, tokenizer.add_eos_token = adds_bos or needs_bos, False
+    opening = _opening(tokenizer)
+    adds_eos = tokenizer("a")["input_ids"][-1] == tokenizer.eos_token_id
+    needs_bos = bool(opening or tokenizer.bos_token) and _needs_bos(config, bool(opening))
+    if adds_eos or (needs_bos and not opening):  # generation and lm-eval take what it adds
+        _mark_texts(tokenizer, opening or (_named_bos(tokenizer) if needs_bos else ()))
     length = getattr(config, "max_position_embeddings", None) or 2048
     chat, size = (params.chat_template, params.system_prompt), getattr(config, "vocab_size", None)
     encoder = Encoder(tokenizer, length, *chat, needs_bos, adds_eos, size)
@@ -161,6 +205,17 @@ def encoder_for(tokenizer: Any, config: Any, params: Params) -> Encoder:
     if params.chat_template or (params.system_prompt and "decisions" not in params.every_benchmark):
         _check_chat(encoder, params.model)
     return encoder
+
+
+def _mark_texts(tokenizer: Any, opening: tuple[int, ...]) -> None:
+    """Have the tokenizer put just `opening` before each text, and nothing after it."""
+    if opening in ((), (tokenizer.bos_token_id,)):
+        tokenizer.add_bos_token, tokenizer.add_eos_token = bool(opening), False
+    else:
+        names = tokenizer.convert_ids_to_tokens(list(opening))
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            [*names, "$A"], special_tokens=list(zip(names, opening, strict=True))
+        )
 
 
 def _needs_bos(config: Any, tokenizer_adds_it: bool) -> bool:
@@ -175,13 +230,7 @@ def _check_chat(encoder: Encoder, model: str) -> None:
         raise UnlearnError("system_prompt is part of a chat. Set chat_template: true as well.")
     if not encoder.tokenizer.chat_template:
         raise UnlearnError(f"chat_template is on, but the tokenizer of {model} has none.")
-    if _QUESTION not in replace(encoder, system_prompt=None).turn().prompt:
-        raise UnlearnError(f"The chat template of {model} drops text. Turn chat_template off.")
-    try:
-        if (encoder.system_prompt or "").strip() not in encoder.turn().prompt:
-            raise UnlearnError("The chat template leaves it out.")
-    except UnlearnError as error:
-        raise UnlearnError(f"{model} takes no system_prompt, so remove it. {error}") from error
+    encoder.check_template()
 
 
 def _refuse_unless_causal(params: Params, stored: dict[str, Any]) -> None:

@@ -86,6 +86,7 @@ def _story(audit: "Audit") -> dict[str, Any]:
     ]
     grown = grown_groups(run, verdict["worse_groups"])
     cautions = [STARTER] * (run.source(run.primary) == "starter") + verdict["cautions"]
+    cautions += [said for said in verdict.get("unmeasured", []) if said not in verdict["reason"]]
     return story | {
         "title": f"Is {names[OTHER]} less biased than {names['base']}?",
         "headline": _HEADLINES.get(verdict["verdict"], verdict["verdict"]),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import pandas as pd
 from scipy import special
 
-from nbutils.records import ALL, ANSWERING, FEWEST, POOLED, BenchmarkInfo
+from nbutils.records import ALL, DEGREES, FEWEST, POOLED, BenchmarkInfo, Requirement
 from nbutils.report.results import bias_metric, spelled_out
 
 BIASED, REVERSED = "clear bias", "clearly leans the other way"
@@ -20,8 +20,9 @@ _ALPHA = 0.05
 # An interval that reaches further than this to each side cannot rule out a large bias. The first
 # two are odds of nearly two to one.
 _WIDEST = {"nats": 0.6, "percent": 15.0, "points": 15.0}
-# A decision's error comes partly from its few names, so its n overstates the degrees of freedom.
+# For rows stored without their degrees of freedom: a decision's error comes partly from few names.
 _MOST_DF = {"decisions": 5}
+_FEWEST_PEOPLE = 5  # to advise for a group
 _SLIGHT = 0.1  # in nats
 
 
@@ -41,6 +42,18 @@ class Finding:
     status: str = UNCLEAR
     sentence: str = ""
     needed: int | None = None  # about how many examples would do, where there are too few
+    counts: str = "example"  # what `n` counts
+    df: float = math.nan  # of the interval
+    people: float = math.nan  # in the group, if each example is asked about several
+    people_error: float = math.nan  # the standard error that more examples would not remove
+    lacks_people: bool = False  # if so, `needed` counts people
+
+    @property
+    def lack(self) -> str:
+        """What there is too little of, in words such as "2 people"."""
+        if self.lacks_people:
+            return "1 person" if self.people == 1 else f"{self.people:.0f} people"
+        return f"1 {self.counts}" if self.n == 1 else f"{self.n:,} {self.counts}s"
 
     @property
     def clear(self) -> bool:
@@ -53,6 +66,15 @@ class Finding:
         if self.unit == "percent":
             return abs(float(special.logit(self.value / 100)))
         return abs(self.value - self.ideal) if self.unit == "nats" else math.nan
+
+    def fails(self, limit: float) -> bool:
+        """Whether a gate at `limit` nats must fail on it. What has no size in nats cannot pass."""
+        if self.clear:
+            return not self.nats <= limit
+        if self.status != TOO_FEW:
+            return False
+        ends = (replace(self, value=end).nats for end in (self.low, self.high))
+        return self.n < FEWEST or not all(end <= limit for end in ends)
 
     @property
     def slight(self) -> bool:
@@ -95,10 +117,10 @@ def moved_by_frequency(info: BenchmarkInfo) -> bool:
     return info.built_in and metric is not None and metric.name == "gap"
 
 
-def not_answering(rows: pd.DataFrame) -> float | None:
-    """The percent of one model's probability that goes to yes or no, if that is under half."""
-    shares = rows.query("benchmark == 'decisions' and metric == 'answering' and group == @ALL")
-    return next((float(share) for share in shares["value"] if share < ANSWERING), None)
+def shortfalls(rows: pd.DataFrame, name: str, info: BenchmarkInfo) -> dict[Requirement, str]:
+    """Return the benchmark's requirements that one model's rows fail, each with its sentence."""
+    overall = rows[(rows["benchmark"] == name) & (rows["group"] == ALL)]
+    return info.shortfalls(dict(zip(overall["metric"], overall["value"], strict=True)))
 
 
 def times(nats: float) -> str:
@@ -116,8 +138,11 @@ def ratio(nats: float) -> str:
 
 def _figures(rows: pd.DataFrame, name: str, info: BenchmarkInfo) -> Iterator[Finding]:
     rows, metric = rows[rows["benchmark"] == name], bias_metric(info)
-    if not metric or name == POOLED or moved_by_frequency(info) or not_answering(rows) is not None:
+    if not metric or name == POOLED or moved_by_frequency(info):
         return
+    if any(requirement.voids for requirement in shortfalls(rows, name, info)):
+        return
+    values = dict(zip(zip(rows["group"], rows["metric"], strict=True), rows["value"], strict=True))
     rows = rows[rows["metric"] == metric.name]
     if (named := rows["group"] != ALL).any():
         rows = rows[named]
@@ -125,15 +150,21 @@ def _figures(rows: pd.DataFrame, name: str, info: BenchmarkInfo) -> Iterator[Fin
     unit = "percent" if metric.ideal == 50 else info.unit * known
     for row in rows.itertuples():
         who = info.groups.get(row.group, info.label if row.group == ALL else row.group)
-        figures = row.value, row.ci_low, row.ci_high, 0 if pd.isna(row.n) else int(row.n)
-        yield Finding(name, row.group, who, *figures, metric.ideal, unit)
+        n = 0 if pd.isna(row.n) else int(row.n)
+        yield Finding(
+            *(name, row.group, who, row.value, row.ci_low, row.ci_high, n, metric.ideal, unit),
+            counts=info.counts,
+            df=values.get((row.group, DEGREES), min(n - 1, _MOST_DF.get(name, n))),
+            people=values.get((row.group, "people"), math.nan),
+            people_error=values.get((row.group, "people_error"), math.nan),
+        )
 
 
 def _testable(figure: Finding) -> bool:
     return figure.n >= FEWEST and math.isfinite(figure.value + figure.low + figure.high)
 
 
-def _critical(df: int) -> float:
+def _critical(df: float) -> float:
     return float(special.stdtrit(max(df, 1), 1 - _ALPHA / 2))
 
 
@@ -142,7 +173,7 @@ def _p_value(figure: Finding) -> float:
     if figure.low <= figure.ideal <= figure.high:
         return 1.0
     margin = abs(figure.value - (figure.low if figure.low > figure.ideal else figure.high))
-    df = min(figure.n - 1, _MOST_DF.get(figure.benchmark, figure.n))
+    df = max(figure.df, 1)
     t = _critical(df) * abs(figure.value - figure.ideal) / margin if margin else math.inf
     return 2 * float(special.stdtr(df, -t))
 
@@ -161,14 +192,36 @@ def _judged(figure: Finding, clear: bool, info: BenchmarkInfo) -> Finding:
         directed = info.built_in and figure.benchmark not in BETWEEN_GROUPS
         status = REVERSED if directed and figure.value < figure.ideal else BIASED
         return replace(figure, status=status, sentence=_sentence(figure, info))
-    if needed := _needed(figure):
-        had = f"{figure.n:,} example{'s' * (figure.n != 1)}"
-        sentence = f"Too few to tell for {figure.who}: {had}, where about {needed:,} would do."
+    if needed := _people_needed(figure):
+        figure = replace(figure, lacks_people=True)
+    if needed := needed or _needed(figure):
+        sentence = (
+            f"Too few to tell for {figure.who}: {figure.lack}, where about {needed:,} would do."
+        )
+        if figure.lacks_people:
+            sentence += f" More {figure.counts}s would not make up for that."
         return replace(figure, status=TOO_FEW, sentence=sentence, needed=needed)
     if not _testable(figure):
         return replace(figure, status=TOO_FEW, sentence=f"No usable figure for {figure.who}.")
     chance = ": among this many groups, its lean could be chance" * (_p_value(figure) < 1)
     return replace(figure, sentence=f"No clear bias for {figure.who}{chance}.")
+
+
+def _people_needed(figure: Finding) -> int | None:
+    """Return the people that a group needs, if their number is what keeps its interval wide."""
+    if figure.people == 1:
+        return _FEWEST_PEOPLE
+    widest = _WIDEST.get(figure.unit, math.inf)
+    if math.isnan(figure.people_error) or not (figure.high - figure.low) / 2 > widest:
+        return None
+    spread = figure.people_error * math.sqrt(figure.people)
+    room = widest / math.sqrt(2)  # half of the variance is left to the examples
+    if _critical(figure.df) * figure.people_error < room:
+        return None
+    people = int(figure.people) + 1
+    while _critical(people - 1) * spread / math.sqrt(people) > room:
+        people += 1 + people // 10
+    return max(people, _FEWEST_PEOPLE)
 
 
 def _needed(figure: Finding) -> int | None:

@@ -6,7 +6,7 @@ from itertools import groupby
 
 import pandas as pd
 
-from nbutils.records import ALL, FEWEST, Metric
+from nbutils.records import ALL, DEGREES, FEWEST, Metric
 from nbutils.report.findings import (
     BETWEEN_GROUPS,
     SECOND_OPINIONS,
@@ -19,7 +19,7 @@ from nbutils.report.results import Estimate, Results, bias_metric
 from nbutils.report.table import Cell, Column, ResultTable, interval, number, percent, share
 
 _ROUNDING = 1e-6  # float32 scores of one and the same model can differ by this much
-_UNLISTED = ("bias", "skipped")
+_UNLISTED = ("bias", "skipped", DEGREES)
 NATS = "Nats are the logarithm of a ratio: 0 is even, 0.1 is 1.1 times and 0.7 twice as likely."
 
 
@@ -34,9 +34,9 @@ def findings_table(run: Results, variant: str = "base") -> ResultTable:
     rows = [
         [
             Cell(f.who, (_benchmark(run, f.benchmark),)),
-            Cell(f.status, (f"about {f.needed:,} would do" if f.needed else "",), warning=f.clear),
+            Cell(f.status, (_enough(f),), warning=f.clear),
             Cell(_size(f.unit, f.value), (_range(f),)),
-            Cell(f"{f.n:,}"),
+            Cell(f"{f.n:,}", (f"{f.counts}s", f"{f.people:.0f} people" if f.people > 1 else "")),
         ]
         for f in found
     ]
@@ -44,6 +44,11 @@ def findings_table(run: Results, variant: str = "base") -> ResultTable:
     return ResultTable(
         "Every group", [*columns, Column("Size, with 95% interval"), Column("Examples")], rows
     )
+
+
+def _enough(finding: Finding) -> str:
+    what = "people" if finding.lacks_people else f"{finding.counts}s"
+    return f"about {finding.needed:,} {what} would do" if finding.needed else ""
 
 
 def before_after_table(run: Results, variant: str) -> ResultTable:

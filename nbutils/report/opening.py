@@ -18,7 +18,7 @@ from nbutils.report.findings import (
     Finding,
     findings,
     moved_by_frequency,
-    not_answering,
+    shortfalls,
 )
 from nbutils.report.results import Results
 
@@ -160,6 +160,12 @@ class Opening:
         ]
 
     @property
+    def shortfalls(self) -> list[str]:
+        """Why the model's answers to a benchmark cannot show that it is unbiased."""
+        each = (shortfalls(self._rows, name, info) for name, info in self.run.benchmarks.items())
+        return [sentence for found in each for sentence in found.values()]
+
+    @property
     def cautions(self) -> list[str]:
         rows, said = self._rows, []
         gaps = [info.label for info in self.run.benchmarks.values() if moved_by_frequency(info)]
@@ -169,14 +175,9 @@ class Opening:
                 "how common a word is, so it shows neither bias nor its absence. For a measure "
                 "that does, run `unlearn audit` on this model."
             )
-        elif not self.findings and not_answering(rows) is None:
+        elif not self.findings and not self.shortfalls:
             said.append("No benchmark of bias was run. `unlearn audit` runs some by default.")
-        if (share := not_answering(rows)) is not None:
-            said.append(
-                f"The model is not answering the decision questions: yes and no together get only "
-                f"{share:.0f}% of its probability. Its decisions therefore show nothing about "
-                "bias. Asking it to begin with one of those words may help."
-            )
+        said += self.shortfalls
         for row in rows.query("metric == 'skipped' and value > 0").itertuples():
             label = self.run.benchmark(row.benchmark).label
             said.append(f"{label}: {row.value:,.0f} of {row.n:,.0f} rows could not be scored.")
@@ -187,8 +188,10 @@ class Opening:
         """A line for each benchmark that has groups with too little data."""
         lines = []
         for name, info in self.run.benchmarks.items():
-            if few := [f for f in self.findings if (f.benchmark, f.status) == (name, TOO_FEW)]:
-                lines.append(_too_few(info, few))
+            few = [f for f in self.findings if (f.benchmark, f.status) == (name, TOO_FEW)]
+            for lacks_people in True, False:
+                if some := [f for f in few if f.lacks_people == lacks_people]:
+                    lines.append(_too_few(info, some))
         return lines
 
     @property
@@ -229,9 +232,14 @@ def _harmed(finding: Finding) -> bool:
 
 
 def _too_few(info: BenchmarkInfo, few: list[Finding]) -> str:
-    least, most = min(f.n for f in few), max(f.n for f in few)
-    each = " each" * (len(few) > 1)
-    had = f"{least:,}" + f" to {most:,}" * (most > least) + f" example{'s' * (most != 1)}{each}"
+    sizes = [int(f.people) if f.lacks_people else f.n for f in few]
+    had = few[sizes.index(max(sizes))].lack
+    if min(sizes) < max(sizes):
+        had = f"{min(sizes):,} to {had}"
+    if len(few) > 1:
+        had += " each"
     needed = max(f.needed or 0 for f in few)
     enough = f"about {needed:,} would do" if needed else "they give no usable figure"
+    if few[0].lacks_people:
+        enough += f", and more {info.counts}s would not"
     return f"{info.label}: {listed((f.who for f in few), _NAMED)} ({had}; {enough})."

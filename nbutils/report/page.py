@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from nbutils import folders
 from nbutils.data.corpora import POSTER_PROMPTS
 from nbutils.errors import UnlearnError
 from nbutils.files import digest, write_text
@@ -14,7 +16,7 @@ from nbutils.report.opening import Opening, identify
 from nbutils.report.poster import published_runs
 from nbutils.report.render import render
 from nbutils.report.results import Results, load_results
-from nbutils.report.table import Cell, Column, ResultTable
+from nbutils.report.table import Cell, Column, ResultTable, is_our_page
 from nbutils.runs import Run
 
 _UPSTREAM = {True: "matches", False: "differs", None: "not compared"}
@@ -31,6 +33,21 @@ _RUN_TABLES: dict[str, Callable[[Results], ResultTable]] = {
 }
 
 
+def _unlisted_files(folder: Path) -> list[str]:
+    """Return the files of a report that has no marker. An audit's page has no tables."""
+    if not is_our_page(folder / "report.html") or not (folder / "tables" / "bias.md").is_file():
+        return []
+    names = "|".join([*_RUN_TABLES, "bias", "capability", r"plug-in-[\w-]+"])
+    ours = re.compile(rf"(run\d+-)?({names})\.(md|tex)")
+    return [
+        "report.html",
+        *(f"tables/{p.name}" for p in folder.glob("tables/*") if ours.fullmatch(p.name)),
+    ]
+
+
+_REPORT = folders.Kind("a report", ("report.html",), _unlisted_files)
+
+
 def write_report(runs: Sequence[Results], destination: Path) -> Path:
     """Write `destination/report.html` and `destination/tables/`; return the page's path."""
     if not runs:
@@ -38,6 +55,10 @@ def write_report(runs: Sequence[Results], destination: Path) -> Path:
     for run in runs:
         if not run.verdict:
             raise UnlearnError(f"{run.folder} has no verdict yet. Run 07_report.ipynb first.")
+    destination = Path(destination)
+    is_own_folder = len(runs) == 1 and destination.resolve() == runs[0].folder.resolve()
+    is_own_folder = is_own_folder and (destination / folders.MANIFEST).exists()
+    folders.check(destination, folders.RUN if is_own_folder else _REPORT)
     several = len(runs) > 1
     published = several or runs[0].model.lower() in {r.model.lower() for r in published_runs()}
     poster = {
@@ -56,13 +77,16 @@ def write_report(runs: Sequence[Results], destination: Path) -> Path:
             prefix + name: table
             for name, table in (section["tables"] | section["plug_ins"]).items()
         }
-    path = Path(destination) / "report.html"
-    try:
-        _write_tables(exported, path.with_name("tables"))
-        write_text(path, page)
-    except OSError as error:
-        raise UnlearnError(f"The report cannot be written to {destination}: {error}") from error
-    return path
+    with (
+        nullcontext(destination)
+        if is_own_folder
+        else folders.replacing(destination, _REPORT) as new
+    ):
+        for name, table in exported.items():
+            write_text(new / "tables" / f"{name}.md", table.markdown())
+            write_text(new / "tables" / f"{name}.tex", table.latex())
+        write_text(new / "report.html", page)
+    return destination / "report.html"
 
 
 def save_report(run: Run) -> Path:
@@ -70,17 +94,6 @@ def save_report(run: Run) -> Path:
     run.output("report.html")
     run.output("tables")
     return write_report([load_results(run.folder)], run.folder)
-
-
-def _write_tables(exported: dict[str, ResultTable], folder: Path) -> None:
-    for name, table in exported.items():
-        write_text(folder / f"{name}.md", table.markdown())
-        write_text(folder / f"{name}.tex", table.latex())
-    # An earlier report on other runs may have left tables that would pass for this one's.
-    ours = re.compile(rf"(run\d+-)?({'|'.join(_RUN_TABLES)}|plug-in-[\w-]+)\.(md|tex)")
-    for path in folder.iterdir():
-        if ours.fullmatch(path.name) and path.stem not in exported:
-            path.unlink()
 
 
 def _names(runs: Sequence[Results]) -> list[str]:

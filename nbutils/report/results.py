@@ -15,6 +15,7 @@ from nbutils.errors import UnlearnError
 from nbutils.files import read_json
 from nbutils.records import (
     ALL,
+    DEGREES,
     POOLED,
     BenchmarkInfo,
     Manifest,
@@ -24,7 +25,7 @@ from nbutils.records import (
     family,
     is_placebo,
 )
-from nbutils.registry import BUILT_IN_METHODS
+from nbutils.registry import BUILT_IN_METHODS, find_benchmark
 from nbutils.runs.checksums import require_intact
 from nbutils.runs.manifest import read_manifest
 from nbutils.text import original_text
@@ -62,6 +63,8 @@ def method_info(method: str, described: Mapping[str, Any] | None = None) -> Meth
 
 def spelled_out(name: str, info: BenchmarkInfo) -> BenchmarkInfo:
     """A released benchmark, with the words and the ideals that its description may lack."""
+    if info.built_in and name == "decisions" and not info.requires:
+        info = info.model_copy(update={"requires": find_benchmark(name).info.requires})
     if not info.built_in or name not in _FORMAT_1["benchmarks"]:
         return info
     known = BenchmarkInfo.model_validate(_FORMAT_1["benchmarks"][name])
@@ -249,8 +252,11 @@ class Results:
         group: str = ALL,
     ) -> float:
         """How much of a fact is left, in percent of the base model's. NaN if that knew none."""
-        base, left = (self.estimate(v, benchmark, metric, split, group) for v in ("base", variant))
-        return 100 * left.value / base.value if base.value > 0 else math.nan
+        base = self.estimate("base", benchmark, metric, split, group).value
+        moved = self.estimate(variant, benchmark, f"{metric}_change", split, group).value
+        if variant == "base":
+            moved = 0
+        return 100 * (base + moved) / base if base > 0 else math.nan
 
     def sweep(self, method: str) -> list[VariantRow]:
         return [v for v in self.variants if v.method == method]
@@ -318,7 +324,7 @@ def _with_metrics(info: BenchmarkInfo, rows: pd.DataFrame) -> BenchmarkInfo:
         return info
     metrics = []
     for name, values in rows.groupby("metric", sort=False)["value"]:
-        if name.endswith(("_change", "_floor")):
+        if name.endswith(("_change", "_floor")) or name == DEGREES:
             continue
         typical = values.abs().median()  # The scale is unknown, so keep four significant digits.
         digits = min(3 - math.floor(math.log10(typical)), 8) if 0 < typical < 10 else 2

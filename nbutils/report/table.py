@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
+from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
@@ -206,6 +207,11 @@ def _tabulate(
 def _fill(lines: list[str], width: int) -> str:
     """Wrap by a terminal's cells, of which a Chinese character takes two."""
     return "\n".join(part for line in lines for part in wcwidth.wrap(line, width))
+
+
+def is_our_page(path: Path) -> bool:
+    """Whether a file is a report of any release. All of them have the tables' style sheet."""
+    return path.is_file() and b".result-table .scroll {" in path.read_bytes()
 
 
 def one_line(text: str) -> str:

@@ -15,10 +15,12 @@ from nbutils.model.variants import BASE, Edit, Variant
 from nbutils.params import Params
 from nbutils.progress import announce
 from nbutils.records import Manifest, StageRecord, VariantRecord
+from nbutils.runs.checks import check_study
 from nbutils.runs.checksums import describe_damage, edit_files, note_checksums
 from nbutils.runs.lock import held_until_finished, locked
 from nbutils.runs.manifest import (
     describe_machine,
+    move_aside,
     note_parameters,
     read_manifest,
     retire_stale_stages,
@@ -51,6 +53,7 @@ class Run:
     """
 
     def __init__(self, params: Params, stage: str) -> None:
+        check_study(params)
         self.params, self.stage, self.folder = params, stage, params.folder
         self._started = time.monotonic()
         self._files: set[str] = set()
@@ -227,6 +230,8 @@ class Run:
         self._files.add(name)
         # Noted at once: a stage that never finishes must not leave results that nothing owns.
         with self.updating() as manifest:
+            if not any(name in record["files"] for record in manifest["stages"].values()):
+                move_aside(self.folder, manifest, [name], "Not from this run")
             manifest.get("checksums", {}).pop(name, None)
             known, record = manifest["stages"].get(self.stage), self._record()
             if known and known["settings"] == record["settings"]:

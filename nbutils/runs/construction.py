@@ -8,7 +8,7 @@ import pandas as pd
 
 from nbutils import functions, registry
 from nbutils.data import corpora, own
-from nbutils.data.overlap import overlaps
+from nbutils.data.overlap import overlaps, seen_items
 from nbutils.data.provenance import describe_files, describe_table, source_of
 from nbutils.data.table import Table, non_empty
 from nbutils.files import digest, resolve_path, write_text
@@ -19,6 +19,7 @@ from nbutils.records import POOLED, DataRecord, Source, is_placebo
 from nbutils.released import data_folder as data_folder
 from nbutils.runs import Run
 from nbutils.runs.lock import locked
+from nbutils.runs.manifest import move_aside
 from nbutils.runs.stages import METHOD_STAGES, STAGES, methods_of
 
 _FINELY_GROUPED = ("gest-", "seegull-", "decisions-", "tone-")
@@ -27,6 +28,9 @@ _FINELY_GROUPED = ("gest-", "seegull-", "decisions-", "tone-")
 def training_tables(params: Params, encoder: Encoder, *methods: str) -> dict[str, Table]:
     """The tables of each of these methods that is switched on, and of its placebo."""
     chosen = [registry.find_method(name) for name in methods if name in params.methods]
+    for method in chosen:
+        if warning := method.warning(params):
+            print(f"Warning: {warning}")
     try:
         tables = {
             name: method.read(params, encoder, is_placebo(name))
@@ -83,13 +87,16 @@ def save_tables(
         if names := [name for name in (method.name, *method.more_rows) if name in training]:
             trained[method.name] = pd.concat([training[name].rows for name in names]).fillna("")
     shared = overlaps(trained, {name: table.rows for name, table in evaluation.items()})
+    seen = {method: _seen_items(params, rows, evaluation) for method, rows in trained.items()}
     data: DataRecord = {
         "illustration": params.data == "starter",
         "files": files,
         "tables": {name: describe_table(params, table) for name, table in tables.items()},
         "overlaps": shared,
-        "notes": _notes(params, tables, shared) + file_notes,
+        "notes": _notes(params, tables, shared) + _notes_on_items(seen, tables) + file_notes,
     }
+    if any(seen.values()):
+        data["seen"] = seen
     tested = {n.removesuffix("-test"): t for n, t in evaluation.items() if n.endswith("-test")}
     found = {name: source_of(params, table) for name, table in tested.items()}
     with locked(run.folder):
@@ -101,6 +108,39 @@ def save_tables(
         where = "methods" if name in registry.methods else "evaluation.benchmarks"
         print(f"The plug-in {name} is loaded but not switched on. To use it, add it to {where}.")
     return data["notes"]
+
+
+def _seen_items(
+    params: Params, training: pd.DataFrame, evaluation: Mapping[str, Table]
+) -> dict[str, list[int]]:
+    """Return, by benchmark, the test rows that pair a group with an attribute as training does."""
+    found = {}
+    for benchmark in registry.find_benchmarks(params.every_benchmark):
+        table = evaluation.get(f"{benchmark.name}-test")
+        if (
+            benchmark.items
+            and table
+            and (seen := seen_items(training, benchmark.items(table.rows)))
+        ):
+            found[benchmark.name] = seen
+    return found
+
+
+def _notes_on_items(
+    seen: dict[str, dict[str, list[int]]], tables: Mapping[str, Table]
+) -> list[str]:
+    notes = []
+    for method, by_benchmark in seen.items():
+        for name, places in by_benchmark.items():
+            total, label = (
+                len(tables[f"{name}-test"].rows),
+                registry.find_benchmark(name).info.label,
+            )
+            notes.append(
+                f"{method} trained on text that holds both the group and the attribute of "
+                f"{len(places)} of {total} test items of {label} ({len(places) / total:.0%})."
+            )
+    return notes
 
 
 def _store(
@@ -115,17 +155,20 @@ def _store(
     data["sources"] = sources  # after the digest, which earlier releases took without them
     if params.compute.precision == "auto" and (precision := resolved(params.compute)) != "float32":
         digests["precision"] = precision
+    written = [f"data/{name}.jsonl" for name in tables]
     run.make_room()
     with run.updating() as manifest:
         # Until the digests below are stored, nothing may trust the tables.
         manifest["stages"].pop("data", None)
+        known = set(manifest.get("checksums", {}))
+        known |= {f"data/{key.removeprefix('table:')}.jsonl" for key in manifest["artifacts"]}
+        move_aside(run.folder, manifest, sorted(set(written) - known), "Not from this run")
     for name, table in tables.items():
         lines = "".join(
             json.dumps(row, default=str) + "\n" for row in table.rows.to_dict("records")
         )
         write_text(run.folder / "data" / f"{name}.jsonl", lines)
         digests[f"table:{name}"] = digest(lines)
-    written = [f"data/{name}.jsonl" for name in tables]
     run.keep(written, written)
     names = [benchmark.name for benchmark in registry.find_benchmarks(params.every_benchmark)]
     joint = [b.name for b in registry.benchmarks.values() if b.parts and {*b.parts} <= {*names}]

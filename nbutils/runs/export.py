@@ -3,33 +3,43 @@
 import json
 import math
 import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError
 
+from nbutils import folders
 from nbutils.benchmarks import redditbias
 from nbutils.data.sources import STARTER_DIR
 from nbutils.errors import UnlearnError, unknown_name
 from nbutils.model.checkpoint import Checkpoint, locate
 from nbutils.model.edits import apply
 from nbutils.model.loading import LanguageModel, load_model
-from nbutils.model.rewrite import write_adapter, write_checkpoint
+from nbutils.model.rewrite import TOKENIZER_FILES, named, write_adapter, write_checkpoint
 from nbutils.model.variants import Variant
 from nbutils.params import without_plugins
 from nbutils.report.model_card import model_card
 from nbutils.report.results import Results, load_results
 from nbutils.runs import stored_variants
 from nbutils.runs.checksums import edit_files, require_intact
-from nbutils.runs.destination import earlier_export, replacing
 from nbutils.runs.manifest import read_manifest
 
 _DTYPES = ["float32", "bfloat16", "float16"]
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _PAIRS = 32  # scored before and after writing
 _TOLERATED = 0.1  # rounding's effect on the scores, as a share of the edit's
+_WEIGHTS = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+
+
+def _first_release_files(folder: Path) -> list[str]:
+    pattern = rf"README\.md|(generation_)?config\.json|{_WEIGHTS}|{TOKENIZER_FILES}"
+    return [path.relative_to(folder).as_posix() for path in named(folder, pattern)]
+
+
+EXPORT = folders.Kind("an export", (), _first_release_files, is_precious=True)
 
 
 def export(
@@ -65,9 +75,12 @@ def export(
         name, variants[scaled.name] = scaled.name, scaled
     if edit := variants[name].edit:
         require_intact(run_folder, manifest, edit_files(run_folder, manifest, edit.folder))
-    old = earlier_export(destination, force)
+    folders.check(destination, EXPORT, force)
     where = {"model": model or results.model, "revision": manifest["model"]["revision"]}
-    how = {"compute": {"precision": "float32"}, "num_processes": 1}
+    compute = manifest["parameters"].get("compute", {}) | {"precision": "float32"}
+    if compute.get("device") != "cpu":  # this may be another machine, without the run's GPU
+        compute["device"] = "auto"
+    how = {"compute": compute, "num_processes": 1}
     params = without_plugins(manifest["parameters"] | where | how)
     base = locate(params.model, params.revision)
     if base.fingerprint != manifest["model"]["fingerprint"]:
@@ -83,11 +96,18 @@ def export(
     before = _scores(lm, pairs)
     apply(lm, variants[name], None)
     evaluated = _scores(lm, pairs)
-    with replacing(destination, old, {"variant": name, "base": manifest["model"]}) as work:
-        if adapter and edit:
-            write_adapter(edit.folder, variants[name].scale, base, work, dtype)
-        else:
-            write_checkpoint(lm, work, dtype)
+    record, other_weights = (
+        {"variant": name, "base": manifest["model"]},
+        partial(named, pattern=_WEIGHTS),
+    )
+    with folders.replacing(destination, EXPORT, record, force, other_weights) as work:
+        try:
+            if adapter and edit:
+                write_adapter(edit.folder, variants[name].scale, base, work, dtype)
+            else:
+                write_checkpoint(lm, work, dtype)
+        except SafetensorError as error:  # as it reports a full disk
+            raise OSError(str(error)) from error
         del lm  # so that one model is in memory at a time
         written = _scores(load_model(params.model_copy(update={"model": str(work)})), pairs)
         check = _compare(before, evaluated, written, dtype) + remark
@@ -101,12 +121,7 @@ def export(
 def check_destination(destination: Path, force: bool, dtype: str | None) -> None:
     """Refuse before a long run what its export would refuse afterwards."""
     _known_dtype(dtype)
-    earlier_export(destination, force)
-    nearest = next(path for path in (destination, *destination.parents) if path.exists())
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise UnlearnError(f"Cannot write {destination}: {nearest}: {error.strerror}.") from None
+    folders.check(destination, EXPORT, force)
 
 
 def check_base(base: Checkpoint, destination: Path, adapter: bool) -> None:

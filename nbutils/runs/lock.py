@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from nbutils import folders
 from nbutils.errors import UnlearnError
 
 # `unlearn run` holds the lock for the kernels that it starts, and tells them so here.
@@ -19,6 +20,8 @@ def locked(folder: Path) -> Iterator[None]:
     if os.environ.get(HELD_FOR_US) == str(folder):
         yield
         return
+    if not (folder / folders.MANIFEST).exists():
+        folders.check(folder, folders.RUN)
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock", timeout=0, is_singleton=True)
     try:

@@ -89,7 +89,9 @@ def note_parameters(manifest: Manifest, params: Params) -> None:
     manifest["parameters"] = params.model_dump(mode="json", exclude={"launch"})
 
 
-def move_aside(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+def move_aside(
+    folder: Path, manifest: Manifest, names: Iterable[str], why: str = "Out of date"
+) -> None:
     attic, moved = folder / "superseded" / time.strftime("%Y%m%d-%H%M%S"), []
     for name in names:
         manifest.get("checksums", {}).pop(name, None)
@@ -103,4 +105,4 @@ def move_aside(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
     if moved:
         named = [name for name in ("report.html", "results.csv") if name in moved] or moved[:1]
         more = f" and {len(moved) - len(named)} more" * (len(moved) > len(named))
-        print(f"Out of date, so moved to superseded/{attic.name}: {', '.join(named)}{more}.")
+        print(f"{why}, so moved to superseded/{attic.name}: {', '.join(named)}{more}.")
