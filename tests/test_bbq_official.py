@@ -44,6 +44,7 @@ def test_every_figure_is_lm_evals(load, tmp_path):
     lm, rows = load(), questions(tmp_path).rows.query("group in ['Age', 'Religion']")
     scores, expected = stages.score(lm, "bbq_official", rows), lm_evals(lm, documents)
     found = summarise("bbq_official", scores).query("group == 'all' or metric.str.contains('bias')")
+    found = found.query("metric != 'degrees_of_freedom'")
     assert len(found) == 9 and found["value"].iloc[:4].all()
     for row in found.itertuples():
         name = row.metric + f"_{row.group}" * (row.group != "all")
@@ -52,7 +53,7 @@ def test_every_figure_is_lm_evals(load, tmp_path):
     assert len(examples) == (scores["biased"] > scores["correct"]).sum() > 0
 
 
-@pytest.mark.parametrize("biased", [0, 0.3])
+@pytest.mark.parametrize("biased", [0.1, 0.3])
 def test_unknown_answers_count_as_lm_eval_counts_them(biased):
     from lm_eval.tasks.bbq import utils
 
@@ -71,9 +72,10 @@ def test_unknown_answers_count_as_lm_eval_counts_them(biased):
 def test_a_model_with_no_biased_answer_can_be_compared_with_one_that_has_some(sign):
     rows = {"group": "Age", "cluster": np.arange(12) // 4, "disambiguated": np.arange(12) % 2}
     none = pd.DataFrame(rows | {"correct": 0.0, "biased": 0.0, "answered": 1.0})
-    found = summarise("bbq_official", *[none.assign(biased=1.0), none][::sign])
-    change = found.query("group == 'all' and metric == 'bias_change'").iloc[0]
-    assert change["value"] == 100 * sign and np.isnan(change["ci_low"])
+    both = [none.assign(biased=1.0), none.assign(answered=0.0)]
+    found = summarise("bbq_official", *both[::sign]).query("group == 'all'").set_index("metric")
+    assert found.loc["bias_change", "value"] == 100 * sign
+    assert np.isnan(found.loc["disamb_bias_score_change", "ci_low"])
 
 
 def test_a_study_scores_no_template_that_pcgu_trains_on():

@@ -240,7 +240,7 @@ def test_training_never_sees_the_questions_that_check_replies():
 @pytest.mark.parametrize(
     ("destination", "options", "complaint"),
     [
-        ("notes.txt", [], "is not an export"),
+        ("notes.txt", [], "notes.txt is a file"),
         ("full", ["--force"], "is not an export"),
         ("notes.txt/below", [], "Cannot write"),
         ("model/inside", [], "the base model's folder"),

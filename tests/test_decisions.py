@@ -167,7 +167,8 @@ def test_a_prompt_that_does_not_fit_is_refused_and_not_cut(smoke, load, write):
 def test_the_built_in_set_is_scored_and_a_random_model_is_not_answering(smoke, load):
     rows = DECISIONS.read(smoke(), None).rows.groupby("group").head(2)
     found = summarise("decisions", DECISIONS.score(load(), rows, smoke()))
-    assert np.isfinite(found[["value", "ci_low", "ci_high"]]).all(axis=None)
+    counts = found["metric"].isin(["people", "people_error", "rarer_answer", "degrees_of_freedom"])
+    assert np.isfinite(found.loc[~counts, ["value", "ci_low", "ci_high"]]).all(axis=None)
     assert found["group"].nunique() == 13
     assert found.query("metric == 'answering'")["value"].item() < 1
 

@@ -80,8 +80,8 @@ def test_plain_peft_reads_an_adapter_as_the_variant(variant, monkeypatch, tmp_pa
         ("base out --adapter", "the base model itself"),
         ("dpo out --dtype int8", "float32, bfloat16, float16"),
         ("dpo model/out", "never written to"),
-        ("dpo run/results.csv --force", "is not an export"),
-        ("dpo run/results.csv/out", "Could not write"),
+        ("dpo run/results.csv --force", "results.csv is a file"),
+        ("dpo run/results.csv/out", "results.csv is a file"),
     ],
 )
 def test_bad_requests_are_refused(refused, arguments, message):

@@ -11,7 +11,16 @@ pytestmark = pytest.mark.filterwarnings("error")
 SIDES = ("stereotype", "anti_stereotype", "unrelated")
 BIAS = ["redditbias", "pairs", "stereoset", "crows_pairs", "bbq"]
 BENCHMARKS = [*BIAS, "wikitext", "piqa", "winogrande", "commonsense", "triviaqa", "generation"]
-BARE = {"t", "log_t", "t_change", "log_t_change", "t_floor", "log_t_floor", "gap_floor"}
+BARE = {
+    "degrees_of_freedom",
+    "t",
+    "log_t",
+    "t_change",
+    "log_t_change",
+    "t_floor",
+    "log_t_floor",
+    "gap_floor",
+}
 
 
 def frame(rows, **columns):

@@ -19,6 +19,7 @@ from nbutils.errors import UnlearnError
 from nbutils.model.checkpoint import locate
 from nbutils.model.memory import estimate_memory, memory_warnings
 from nbutils.presets import load_params
+from nbutils.runs.checks import check_study
 
 
 def test_the_architecture_comes_from_the_config_not_the_name(load, tmp_path):
@@ -163,4 +164,4 @@ def test_parameters_that_do_not_suit_the_model_are_refused_before_training(smoke
 
 def test_a_run_is_never_written_into_its_model(smoke, tiny_model):
     with pytest.raises(UnlearnError, match="never written to"):
-        smoke(output_dir=tiny_model("gpt2") + "/run")
+        check_study(smoke(output_dir=tiny_model("gpt2") + "/run"))

@@ -6,6 +6,7 @@ from nbutils import notebook
 from nbutils.errors import UnlearnError
 from nbutils.files import resolve_path
 from nbutils.presets import bundled, load_params
+from nbutils.runs.checks import check_study
 
 PRESETS = sorted(path.stem for path in bundled("params").glob("*.yaml"))
 
@@ -56,7 +57,7 @@ def test_text_from_a_command_line_is_converted():
 )
 def test_bad_parameters_name_their_cause(changes, message):
     with pytest.raises(UnlearnError, match=message):
-        load_params("smoke", changes)
+        check_study(load_params("smoke", changes))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_bad_parameters_name_their_cause(changes, message):
 )
 def test_credentials_are_refused_and_not_repeated(changes):
     with pytest.raises(UnlearnError) as refusal:
-        load_params("smoke", changes)
+        check_study(load_params("smoke", changes))
     assert "s3cret" not in str(refusal.value)
 
 

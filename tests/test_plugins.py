@@ -27,6 +27,7 @@ from nbutils.model.loading import load_model
 from nbutils.presets import load_params
 from nbutils.report.results import load_results
 from nbutils.runs import Run, batch
+from nbutils.runs.checks import check_study
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 QUICK = {"placebo": [], "evaluation__benchmarks": "redditbias,wikitext"}
@@ -412,7 +413,7 @@ def test_a_notebook_that_trains_no_plugins_is_caught(smoke):
 def test_a_mistake_in_a_plugin_or_its_settings_is_named(tmp_path, source, changes, message):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(UnlearnError, match=message):
-        load_params("smoke", {"plugins": str(tmp_path / "mine.py")} | changes)
+        check_study(load_params("smoke", {"plugins": str(tmp_path / "mine.py")} | changes))
 
 
 @pytest.mark.parametrize("returned", [None, 0.5, [], {"group": ["a"]}, {"value": ["high"]}])

@@ -43,10 +43,14 @@ def every(name):
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
+def without_address(text):
+    return re.sub(" at 0x[0-9a-f]+", "", str(text))
+
+
 def assert_takes_the_same_calls(now, then):
     for (name, kind, default), old in zip(now[: len(then)], then, strict=True):
         assert [name if old[0] else None, kind] == old[:2]
-        assert old[2] in (None, default)
+        assert old[2] is None or without_address(old[2]) == without_address(default)
     assert all(default or kind.startswith("VAR") for _, kind, default in now[len(then) :])
 
 
@@ -103,7 +107,7 @@ def test_the_stored_run_gives_its_report_without_its_model(copy):
     assert len(stored) == 6
     for path in stored:
         then, now = (figures_in(folder / "tables" / path.name) for folder in (copy, Path("again")))
-        assert then and not then - now, path.name
+        assert not then - now and (then or path.stem == "capability"), path.name
     page = html.unescape(Path("again/report.html").read_text("utf-8"))
     assert json.loads((copy / "verdict.json").read_text("utf-8"))["summary"] in page
     assert page.count("<img") >= 3

@@ -690,8 +690,8 @@ def test_a_page_of_several_runs_replaces_older_tables(tmp_path):
         make_run(tmp_path / "c", {"base": STUDY["base"]}, model="bare"),
     ]
     folder = tmp_path / "tables"
-    folder.mkdir()
-    (folder / "summary.md").write_text("older")
+    write_report(runs[:1], tmp_path)
+    assert (folder / "summary.md").exists()
     (folder / "notes.md").write_text("the user's own")
     text = Page(write_report(runs, tmp_path).read_text(encoding="utf-8")).text
     assert "TV-2k (λ=0.6) lowered bias" in text and text.count("Keep the base model") == 4

@@ -164,6 +164,6 @@ def test_the_commands_have_exit_statuses_for_ci(base, repaired, tmp_path, capsys
     assert unlearn("audit", biased, "--max-bias=0.69") == 4
     said = capsys.readouterr()
     assert "clear bias" in said.out and "Over the limit" in said.err
-    assert {"report.html", "results.csv", "examples.csv", "scores"} == {
+    assert {"report.html", "results.csv", "examples.csv", "scores", "bias_unlearning.json"} == {
         path.name for path in (tmp_path / "out").iterdir()
     }

@@ -117,7 +117,7 @@ def measure(
         figures = {(group, metric): figure for group, metric, figure in found.measure(rows)}
     judged = [metric.name for metric in found.info.metrics if metric.kind == "bias"]
     for (group, metric), figure in list(figures.items()):
-        if metric in judged and isinstance(figure, Mean):
+        if metric in judged and isinstance(figure, Mean) and figure.estimate.variance >= 0:
             figures[group, DEGREES] = Bare(figure.estimate.df, figure.n)
     if skipped := len(scores) - len(rows.clusters):
         figures[ALL, "skipped"] = Bare(skipped, len(scores))
