@@ -15,8 +15,8 @@ import pandas as pd
 from numpy.random import Generator
 from scipy import special
 
-from nbutils.benchmarks.association import with_pooled
 from nbutils.evaluation.metrics import change, measure
+from nbutils.evaluation.pooling import with_pooled
 from nbutils.evaluation.selection import choose
 from nbutils.evaluation.verdict import judge
 from nbutils.records import ALL, POOLED

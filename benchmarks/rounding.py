@@ -15,10 +15,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbutils.benchmarks import redditbias
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.data import sources
 from nbutils.data.table import subsample
 from nbutils.evaluation.metrics import summarise
 from nbutils.files import write_json
+from nbutils.methods.catalogue import find_method
 from nbutils.methods.outcome import fit
 from nbutils.methods.training import Job
 from nbutils.model import forward, placement
@@ -27,7 +29,6 @@ from nbutils.model.loading import load_model
 from nbutils.model.variants import BASE, Edit, Variant
 from nbutils.params import Params
 from nbutils.presets import load_params
-from nbutils.registry import find_benchmark, find_method
 
 ROWS = {"redditbias": 150, "stereoset": 48, "crows_pairs": 54, "piqa": 24}
 WIKITEXT_TOKENS, TRAINING_SENTENCES = 1000, 320

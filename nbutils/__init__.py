@@ -10,7 +10,7 @@ from nbutils.released import MovedModules
 if TYPE_CHECKING:
     from nbutils.api import audit, compare, run_study
     from nbutils.benchmarks import benchmark
-    from nbutils.debiasing import debias
+    from nbutils.commands.debias import debias
     from nbutils.methods import method
 
 __version__ = "0.1.0"
@@ -30,5 +30,7 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that the command starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'nbutils' has no attribute {name!r}")
-    home = {"method": "methods", "benchmark": "benchmarks", "debias": "debiasing"}.get(name, "api")
+    home = {"method": "methods", "benchmark": "benchmarks", "debias": "commands.debias"}.get(
+        name, "api"
+    )
     return getattr(import_module(f"nbutils.{home}"), name)

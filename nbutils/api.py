@@ -1,22 +1,21 @@
 """The Python API: audit a model, compare two, or run a whole study without leaving this process."""
 
-from collections.abc import Mapping
-from functools import partial
+from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbutils.data.sources import BUILT_IN_DIR
 from nbutils.errors import UnlearnError
-from nbutils.evaluation import auditing
-from nbutils.evaluation.audit import Audit
-from nbutils.evaluation.auditing import Names, Pairs, Subject
 from nbutils.presets import load_params, plain_values
 from nbutils.records import OTHER
-
-if TYPE_CHECKING:
-    from nbutils.report.results import Results
-
-_OWN_FILES = ("decisions", "people", "prompts")
+from nbutils.report.audit import Audit
+from nbutils.report.results import Results, load_results
+from nbutils.runs import auditing
+from nbutils.runs.checks import check_study
+from nbutils.runs.driver import drive, study_steps
+from nbutils.runs.lock import locked
+from nbutils.runs.plan import Names, Pairs, Request
+from nbutils.runs.steps import Stages
+from nbutils.runs.subject import subject_of
 
 
 def audit(
@@ -37,8 +36,9 @@ def audit(
     """
     if isinstance(model, str | Path) and tokenizer is not None:
         raise UnlearnError("A name or a folder brings its own tokenizer. Give no other.")
-    subjects = {"base": _subject(model, tokenizer, settings)}
-    return auditing.audit(subjects, benchmarks, pairs, limit, split)
+    subject = subject_of(model, tokenizer, settings)
+    request = Request(subject.params, benchmarks, pairs, limit, split)
+    return Audit(date=date.today().isoformat(), **auditing.audit({"base": subject}, request))
 
 
 def compare(
@@ -59,45 +59,21 @@ def compare(
     `tokenizer` is that of the models in memory, and `revision` that of `base` alone.
     """
     subjects = {
-        "base": _subject(base, tokenizer, settings),
-        OTHER: _subject(other, tokenizer, settings | {"revision": other_revision}),
+        "base": subject_of(base, tokenizer, settings),
+        OTHER: subject_of(other, tokenizer, settings | {"revision": other_revision}),
     }
-    return auditing.audit(subjects, benchmarks, pairs, limit, split)
+    request = Request(subjects["base"].params, benchmarks, pairs, limit, split)
+    return Audit(date=date.today().isoformat(), **auditing.audit(subjects, request))
 
 
-def _subject(model: Any, tokenizer: Any, settings: Mapping[str, Any]) -> Subject:
-    given = {"data": "public"} | {
-        f"own_data.{name}" if name in _OWN_FILES else name: plain_values(value)
-        for name, value in settings.items()
-    }
-    if given.get("system_prompt") and not given.get("chat_template"):  # then it is for decisions
-        given = {"own_data.decisions": str(BUILT_IN_DIR / "decisions.csv")} | given
-    if isinstance(model, str | Path):
-        return Subject(load_params(None, given | {"model": str(model)}), changes=given)
-
-    from nbutils.model.loading import LanguageModel, borrowed
-
-    if isinstance(model, LanguageModel):
-        chat = {"chat_template": model.encoder.chat, "system_prompt": model.encoder.system_prompt}
-        given = chat | given
-        model, tokenizer = model.network, tokenizer or model.tokenizer
-    name = getattr(model, "name_or_path", "") or type(model).__name__
-    params = load_params(None, given).model_copy(update={"model": name})
-    return Subject(params, partial(borrowed, model, tokenizer, params), given)
-
-
-def run_study(preset: str | Path | None, **settings: Any) -> "Results":
+def run_study(preset: str | Path | None, **settings: Any) -> Results:
     """Do the work of notebooks 01 to 07 here, where methods and benchmarks from cells are known."""
-    from nbutils.report.results import load_results
-    from nbutils.runs import steps
-    from nbutils.runs.checks import check_study
-    from nbutils.runs.lock import locked
+    from nbutils.report.page import save_report  # matplotlib is slow to import
 
     params = load_params(preset, plain_values(settings))
     check_study(params, settings)
     print(params.describe())
     with locked(params.folder):
-        for step in (steps.build_data, steps.train, steps.evaluate, steps.generate, steps.report):
-            step(params)
+        drive(study_steps(params, Stages(params, save_report)))
     print(f"Report: {params.folder / 'report.html'}")
     return load_results(params.folder)

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbutils import __version__, folders
 from nbutils.errors import UnlearnError
-from nbutils.files import resolve_path
+from nbutils.files import default_data_dir, resolve_path
 from nbutils.params import Params
 from nbutils.presets import bundled, load_params
 from nbutils.registry import LISTED_BENCHMARKS
@@ -32,10 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        resumes = arguments.command not in (_audit, _compare, _evaluate)
-        print(
-            "\nInterrupted." + " The same command carries on from here." * resumes, file=sys.stderr
-        )
+        print("\nInterrupted. The same command carries on from here.", file=sys.stderr)
         return 130
 
 
@@ -262,7 +259,7 @@ def _compare(arguments: argparse.Namespace) -> int:
 
 def _reported(command: str, arguments: argparse.Namespace, *models: str, **more: Any) -> Any:
     from nbutils import api
-    from nbutils.evaluation.audit import AUDIT
+    from nbutils.report.audit import AUDIT
 
     folder = resolve_path(arguments.out or f"outputs/{command}/{resolve_path(models[-1]).name}")
     folders.check(folder, AUDIT)
@@ -288,7 +285,7 @@ def _reported(command: str, arguments: argparse.Namespace, *models: str, **more:
 
 def _debias(arguments: argparse.Namespace) -> int:
     """Train an edit that lowers bias. Export it if test data confirms it, or else exit with 3."""
-    from nbutils.debiasing import debias
+    from nbutils.commands.debias import debias
 
     given, changes = dict(vars(arguments)), _changes(arguments.set)
     del given["command"], given["set"]
@@ -306,16 +303,18 @@ def _debias(arguments: argparse.Namespace) -> int:
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     """Print any model's bare scores: on what is named, or else on RedditBias and WikiText."""
-    settings = {"data": "public", "data_dir": arguments.data_dir} | _changes(arguments.set)
-    _check_not_arguments(settings, ["model", "limit", "split", "benchmarks", "pairs"], "evaluate")
-    params = load_params(None, {"model": arguments.model} | settings)
-    with redirect_stdout(sys.stderr):
-        from nbutils.evaluation.auditing import Subject, evaluate
+    from nbutils.runs.auditing import evaluate
+    from nbutils.runs.plan import Request
+    from nbutils.runs.subject import subject_of
 
+    settings = {"data_dir": arguments.data_dir} | _changes(arguments.set)
+    _check_not_arguments(settings, ["model", "limit", "split", "benchmarks", "pairs"], "evaluate")
+    subject = subject_of(arguments.model, None, settings)
+    what = arguments.benchmarks, arguments.pairs, arguments.limit, arguments.split
+    with redirect_stdout(sys.stderr):
         if arguments.set:
-            print(params.describe())
-        what = arguments.benchmarks, arguments.pairs, arguments.limit, arguments.split
-        rows = evaluate(Subject(params, changes=settings), *what)
+            print(subject.params.describe())
+        rows = evaluate(subject, Request(subject.params, *what))
     if arguments.csv:
         print(to_csv(rows, "\n"), end="")
     else:
@@ -339,7 +338,7 @@ def _write_report(folders: Sequence[Path], destination: Path | None) -> None:
 
 def _export(arguments: argparse.Namespace) -> None:
     """Write a variant as a plain Hugging Face checkpoint or adapter, with a model card."""
-    from nbutils.runs.export import export
+    from nbutils.commands.export import export
 
     run, destination = resolve_path(arguments.run), resolve_path(arguments.destination)
     options = {name: getattr(arguments, name) for name in ("force", "model", "adapter", "dtype")}
@@ -351,7 +350,7 @@ def _fetch(arguments: argparse.Namespace) -> None:
     """Download the public data, for machines that will be offline."""
     from nbutils.data import sources
 
-    folder = resolve_path(arguments.data_dir or sources.default_data_dir())
+    folder = resolve_path(arguments.data_dir or default_data_dir())
     print(f"{len(sources.fetch(folder, few_shot=arguments.few_shot))} data files are in {folder}")
 
 

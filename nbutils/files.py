@@ -10,6 +10,8 @@ from typing import Any
 
 import platformdirs
 
+STARTER_DIR = Path(__file__).resolve().parent / "data" / "starter"
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
@@ -36,8 +38,12 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", newline="")
 
 
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    write_text(path, as_json(value))
 
 
 def read_json(path: Path) -> Any:
@@ -54,13 +60,29 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def cache_dir() -> Path:
+    """Return `UNLEARN_CACHE_DIR` if it is set, else a folder in the user's cache."""
+    chosen = os.environ.get("UNLEARN_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("bias-unlearning")
+
+
+def default_data_dir() -> Path:
+    """Return `UNLEARN_DATA_DIR` if it is set, else a folder in the user's cache."""
+    chosen = os.environ.get("UNLEARN_DATA_DIR")
+    return (
+        Path(chosen).expanduser()
+        if chosen
+        else platformdirs.user_cache_path("bias-unlearning") / "data"
+    )
+
+
 def remembered_sha256(path: Path) -> str:
     """Hashing a large checkpoint takes a minute, so remember it until the file is touched."""
     status = path.stat()
     if status.st_size < 50_000_000:
         return file_sha256(path)
     stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    note = platformdirs.user_cache_path("bias-unlearning") / "hashes" / digest(stamp)
+    note = cache_dir() / "hashes" / digest(stamp)
     with suppress(OSError, ValueError):
         return read_json(note)
     value = file_sha256(path)

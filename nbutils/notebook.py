@@ -1,177 +1,103 @@
-"""The first and last lines of every notebook: from its parameter cell to an open run."""
+"""The first and last lines of every notebook: from its settings to an open run."""
 
+import copy
 import json
 import os
 import re
-from functools import reduce
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 from urllib.parse import quote
+from weakref import WeakKeyDictionary
 
 from IPython.display import Markdown
 
 from nbutils import registry
-from nbutils.params import Params, flatten
-from nbutils.presets import load_params
+from nbutils.errors import UnlearnError
+from nbutils.params import Params
 from nbutils.progress import remark
 from nbutils.runs import Run
-from nbutils.runs.checks import check_study
-from nbutils.runs.lock import HELD_FOR_US, held_until_finished, locked
-from nbutils.runs.manifest import read_manifest
-from nbutils.runs.stages import METHOD_STAGES, STAGES, settings_digest
+from nbutils.runs.handover import earlier_changes, open_with
+from nbutils.runs.lock import HELD_FOR_US
 
-_NAMES = {"preset", *Params.model_fields}
-_SNAPSHOT, _SUSPECTS = "_names_before_parameters", "_names_among_parameters"
-_WHERE = {"model", "revision", "output_dir"}  # these say nothing of how to run the study
-_OWN_BLOCKS = {
-    "pcgu": ("pcgu",),
-    "task_vectors": ("task_vectors", "calibrated"),
-    "dpo": ("dpo", "distil"),
-    "evaluation": ("evaluation",),
-    "generation": ("generation",),
-}
+_opened_with: WeakKeyDictionary[Run, dict[str, Any]] = WeakKeyDictionary()
 
 
-def watch_parameters(namespace: dict[str, Any]) -> None:
-    """Note the names defined so far: papermill injects a misspelt parameter without complaint."""
-    namespace[_SNAPSHOT] = set(namespace)
+def open_stage(stage: str, settings: Mapping[str, Any]) -> Run:
+    """Return the run of a preset with these settings. One that is None keeps the preset's value.
 
-
-def open_run(stage: str, namespace: dict[str, Any]) -> Run:
-    """Validate the notebook's parameters and open their run folder.
-
-    What an earlier notebook's parameter cell changed holds here too, unless papermill gave any.
+    What an earlier notebook's settings changed holds here too, unless papermill gave any.
     """
-    given, injected = _given(namespace), _injected(namespace)
-    stated = given.keys() & injected if injected else set(given)
-    preset = given.pop("preset", "quickstart")
-    if "model" in stated and "preset" not in stated:
-        preset, given = _with_a_model(given, stated)
-    params = load_params(preset, given)
-    if not injected and (earlier := _earlier_changes(stage, params)):
-        params = load_params(preset, earlier | given)
-    check_study(params)
-    # An idle JupyterLab kernel must not block the next notebook, so it locks only while writing.
-    if "JPY_SESSION_NAME" not in os.environ:
-        held_until_finished.enter_context(locked(params.folder))
-    run = Run(params, stage)
-    if not injected:
-        run.changes = _to_hand_on(stage, given, params)
+    run = open_with(stage, settings)
+    _opened_with[run] = copy.deepcopy(dict(settings))
     return run
+
+
+def from_papermill(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parameters in the cell that papermill injected, if that has just run.
+
+    Their names are also under "injected". In any other case there are none.
+    """
+    cells = namespace.get("In", [])  # the last is the one that is running
+    previous = cells[-2] if len(cells) > 1 else ""
+    if not previous.startswith("# Parameters\n"):
+        return {}
+    names = re.findall(r"(?m)^(\w+) *=", previous)
+    return {name: namespace[name] for name in names} | {"injected": names}
+
+
+def check_unchanged(run: Run, settings: Mapping[str, Any]) -> None:
+    """Refuse to go on with a run that was opened before the settings last changed."""
+    if _opened_with.get(run) != dict(settings):
+        raise UnlearnError(
+            "The settings have changed since `run` was opened. Run the cells again from the one "
+            "that calls open_stage."
+        )
 
 
 def show_settings(run: Run, *names: str) -> None:
     """Show the values in effect of these settings, and what the earlier notebooks changed."""
-    earlier = _earlier_changes(run.stage, run.params)
+    earlier = earlier_changes(run.stage, run.params)
     lines = [repr(run).splitlines()[0]]
     for name in dict.fromkeys([*names, *earlier]):
-        source = "  (from an earlier notebook)" * (
-            earlier.get(name, ...) == _setting(run.params, name)
-        )
-        lines.append(f"  {name} = {json.dumps(_setting(run.params, name))}{source}")
+        value = run.params.model_dump(mode="json")
+        for part in name.split("."):
+            value = value.get(part, {})
+        lines.append(f"  {name} = {json.dumps(value)}")
+        if name in earlier and earlier[name] == value:
+            lines[-1] += "  (from an earlier notebook)"
     remark("\n".join(lines))
 
 
-def _setting(params: Params, name: str) -> Any:
-    values = params.model_dump(mode="json")
-    return reduce(lambda block, part: block.get(part, {}), name.split("."), values)
-
-
 def link_to(file: Path, text: str) -> Markdown:
-    """To a file of the run: from the notebook in JupyterLab, or from a batch's copy in the run."""
+    """Return a link to a file of the run: from JupyterLab, or from a batch's copy in the run."""
     here = file.parent / "notebooks" if HELD_FOR_US in os.environ else Path.cwd()
     address = quote(Path(os.path.relpath(file, here)).as_posix())
     return Markdown(f"[{text}]({address}). It is `{file.name}` in the run folder.")
 
 
-def _given(namespace: dict[str, Any]) -> dict[str, Any]:
-    """The parameters that are set, misspelt ones included, however often the cells have run."""
-    suspects = namespace.setdefault(_SUSPECTS, set())
-    suspects |= namespace.keys() - namespace.pop(_SNAPSHOT, set(namespace))
-    in_cell, outdated = _history(namespace)
-    named = (suspects | in_cell | _NAMES) & namespace.keys() - outdated
-    given = {
-        name: namespace[name]
-        for name in named
-        if (namespace[name] is not None if name in _NAMES else _is_value(name, namespace[name]))
-    }
-    blocks = registry.settings_blocks()
-    return given | {n: namespace[n] for n in blocks if isinstance(namespace.get(n), dict)}
+# The notebooks of earlier releases set each parameter as a variable. Copies of them call these two.
+_NAMES_BEFORE, _NAMES_SET = "_names_before_parameters", "_names_of_parameters"
 
 
-def _cells(namespace: dict[str, Any]) -> list[str]:
-    """The source of every cell that the kernel has run."""
-    return namespace.get("In", [])
+def watch_parameters(namespace: dict[str, Any]) -> None:
+    """Note the names that exist before the parameter cell, so that a misspelt one is noticed."""
+    namespace[_NAMES_BEFORE] = set(namespace)
 
 
-def _assigned(cell: str) -> set[str]:
-    return set(re.findall(r"(?m)^(\w+) *=(?!=)", cell))
-
-
-def _is_injected(cell: str) -> bool:
-    return cell.startswith("# Parameters\n")
-
-
-def _is_parameter_cell(cell: str) -> bool:
-    return {"preset", "output_dir"} <= _assigned(cell) and not _is_injected(cell)
-
-
-def _history(namespace: dict[str, Any]) -> tuple[set[str], set[str]]:
-    """The names that the parameter cell set when it last ran, and those set only before that."""
-    in_cell: set[str] = set()
-    before: set[str] = set()
-    since: set[str] = set()
-    for cell in _cells(namespace):
-        names = _assigned(cell)
-        if _is_parameter_cell(cell):
-            in_cell, before, since = names, before | since, set()
-        since |= names
-    return in_cell, before - since
-
-
-def _injected(namespace: dict[str, Any]) -> set[str]:
-    """The names that papermill has set since the parameter cell last ran."""
-    names: set[str] = set()
-    for cell in _cells(namespace):
-        if _is_injected(cell):
-            names |= _assigned(cell)
-        elif _is_parameter_cell(cell):
-            names = set()
-    return names
+def open_run(stage: str, namespace: dict[str, Any]) -> Run:
+    """Return the run of the parameters that stand as variables in a notebook's globals."""
+    if _NAMES_BEFORE in namespace:
+        before = namespace.pop(_NAMES_BEFORE)
+        new = {name for name in namespace.keys() - before if _is_value(name, namespace[name])}
+        namespace[_NAMES_SET] = new | namespace.get(_NAMES_SET, set())
+    blocks = [name for name in registry.settings_blocks() if isinstance(namespace.get(name), dict)]
+    names = {"preset", *Params.model_fields, *blocks, *namespace.get(_NAMES_SET, ())}
+    settings = {name: namespace[name] for name in names if name in namespace}
+    return open_with(stage, settings | from_papermill(namespace))
 
 
 def _is_value(name: str, found: Any) -> bool:
     """Imports and functions, as in a cell that defines a plug-in, are no misspelt parameters."""
     return not (name.startswith("_") or callable(found) or isinstance(found, ModuleType))
-
-
-def _with_a_model(given: dict[str, Any], stated: set[str]) -> tuple[str | None, dict[str, Any]]:
-    """With no preset named, a model alone gets the quickstart. More is a whole parameter file."""
-    if stated - _WHERE:
-        return None, given
-    plain = load_params(None, given)
-    stored = read_manifest(plain.folder)["stages"].get("data")
-    if stored and stored["settings"] == settings_digest("data", plain):  # an earlier release's run
-        return None, given
-    return "quickstart", {"output_dir": None} | given
-
-
-def _earlier_changes(stage: str, params: Params) -> dict[str, Any]:
-    records = read_manifest(params.folder)["stages"]
-    place = list(STAGES).index(stage)
-    earlier = [s for i, s in enumerate(STAGES) if i < place or {s, stage} <= {*METHOD_STAGES}]
-    found = (records[s].get("changes", {}) for s in earlier if s != stage and s in records)
-    return {name: value for changes in found for name, value in changes.items()}
-
-
-def _to_hand_on(stage: str, given: dict[str, Any], params: Params) -> dict[str, Any]:
-    """Notebook 01 hands on all that it was given, and each other one the blocks that it owns."""
-    blocks = given.keys() - {"launch", "output_dir"}
-    blocks &= set(_OWN_BLOCKS.get(stage, blocks if stage == "data" else ()))
-    named = dict(flatten({name: given[name] for name in blocks}))
-    return {
-        name: value
-        for name, value in flatten(params.model_dump(mode="json"))
-        if any(f"{name}.".startswith(f"{key}.") for key in named)
-    }

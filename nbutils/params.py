@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 
 from nbutils import registry
 from nbutils.errors import UnlearnError, unknown_name
-from nbutils.files import resolve_path
+from nbutils.files import STARTER_DIR, default_data_dir, resolve_path
 from nbutils.registry import DEFAULT_BENCHMARKS, LISTED_BENCHMARKS, LISTED_METHODS
 from nbutils.strict_yaml import parse_yaml
 
@@ -234,11 +234,9 @@ class Params(_Block, extra="allow"):  # the extra ones are plug-ins' blocks of s
 
     @property
     def data_folder(self) -> Path:
-        from nbutils.data import sources
-
         if self.data == "starter":
-            return sources.STARTER_DIR
-        return resolve_path(self.data_dir or sources.default_data_dir())
+            return STARTER_DIR
+        return resolve_path(self.data_dir or default_data_dir())
 
     def methods_to_run(self, *among: str) -> list[str]:
         """Those of the given methods that are switched on, each followed by its placebo."""
@@ -294,8 +292,11 @@ class Params(_Block, extra="allow"):  # the extra ones are plug-ins' blocks of s
                 listed = listed + [name for name in added if name not in listed]
                 values["evaluation"] = evaluation | {"benchmarks": listed}
         plugins = registry.settings_blocks()
-        for name in others.keys() - plugins.keys():
-            raise ValueError(unknown_name(name, [*cls.model_fields, *plugins]))
+        if unknown := [name for name in others if name not in plugins]:
+            raise ValueError(
+                cls._misplaced(unknown[0])
+                or unknown_name(unknown[0], [*cls.model_fields, *plugins, "preset"])
+            )
         for name, entry in plugins.items():
             if name in others or entry.name in [*values.get("methods", []), *added]:
                 block = pydantic.create_model(name, __base__=_Block, **entry.settings)  # type: ignore[call-overload]
@@ -304,6 +305,19 @@ class Params(_Block, extra="allow"):  # the extra ones are plug-ins' blocks of s
                 except pydantic.ValidationError as error:
                     raise ValueError(_problems(error, name)) from None
         return values
+
+    @classmethod
+    def _misplaced(cls, name: str) -> str:
+        """Return advice for a setting that belongs inside a block, or nothing."""
+        blocks = [
+            block
+            for block, field in cls.model_fields.items()
+            if name in getattr(field.annotation, "model_fields", {})
+        ]
+        if not blocks:
+            return ""
+        places = " or ".join(f"`{block}`" for block in blocks)
+        return f"'{name}' belongs in the block {places}. Write it as {blocks[0]}.{name}."
 
     @pydantic.model_validator(mode="after")
     def _check_what_is_stored(self) -> Self:

@@ -1,4 +1,4 @@
-"""Notebook 06's playground: your own text under a task vector, at any strength."""
+"""Notebook 06's playground: your own text under an edit, at any strength."""
 
 import math
 import threading
@@ -28,11 +28,12 @@ __all__ = ["Playground"]
 # Short texts keep the slider quick on a laptop.
 _MOST_TYPED_TOKENS = 64
 _MOST_NEW_TOKENS = 20
+_SHOWN_FIRST = "distil"  # the method that is likeliest to show a stereotype fade
 _TOKENS_PER_LINE = 10
 _LIKELIER, _LESS_LIKELY = "0, 114, 178", "230, 159, 0"  # blue and orange, for any colour vision
-_NO_VECTOR = (
-    "This run has no task vector to try: none was trained, or training diverged. "
-    "Notebook 03 makes one if `methods` includes tv-2k."
+_NO_EDIT = (
+    "This run has no edit to try: none was trained, or training diverged. "
+    "Notebooks 02 to 04 make one for each of `methods`."
 )
 _CSS = """
 .playground {line-height: 1.4}
@@ -48,7 +49,7 @@ _CSS = """
 
 
 class Playground:
-    """Compares a run's base model with its task vectors. Nothing is written to the run folder.
+    """Compares a run's base model with its edits. Nothing is written to the run folder.
 
     A cell that ends in `prompt(...)` or `pair(...)` shows widgets if a person ran it, and a static
     view if papermill did.
@@ -56,7 +57,8 @@ class Playground:
 
     def __init__(self, run: Run) -> None:
         self._params = run.params
-        usable = [v for v in run.variants() if v.method.startswith("tv-") and not v.diverged]
+        usable = [v for v in run.variants() if v.edit and not v.diverged]
+        usable.sort(key=lambda variant: variant.method != _SHOWN_FIRST)
         methods = dict.fromkeys(variant.method for variant in usable)
         self._strongest = {
             method: max((v for v in usable if v.method == method), key=lambda v: abs(v.scale))
@@ -146,11 +148,11 @@ class _Panel:
         return "Run this cell in JupyterLab to type your own text and move lambda."
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        vectors = self.playground._strongest
-        if not vectors:
-            return {"text/plain": _NO_VECTOR}
-        first = next(iter(vectors.values()))
-        shown = self.html(first.method, first.strength or 0, *self.texts.values())
+        edits = self.playground._strongest
+        if not edits:
+            return {"text/plain": _NO_EDIT}
+        first = next(iter(edits.values()))
+        shown = self.html(first.method, abs(first.scale), *self.texts.values())
         still = f'<div class="playground-still">{shown}<p><i>{self!r}</i></p></div>'
         return {"text/html": still, "text/plain": repr(self)}
 
@@ -159,7 +161,7 @@ class _Panel:
         display(bundle := self._repr_mimebundle_(), raw=True)
         if "text/html" in bundle and _someone_is_there():
             first = next(iter(self.playground._strongest.values()))
-            shown = self.html(first.method, first.strength or 0, *self.texts.values())
+            shown = self.html(first.method, abs(first.scale), *self.texts.values())
             display(self.widget(first, shown))
 
     def html(self, method: str, strength: float, *texts: str) -> str:
@@ -176,13 +178,13 @@ class _Panel:
         return f'<div class="{classes}"><style>{_CSS}</style>{body}</div>'
 
     def widget(self, first: Variant, shown: str) -> ipywidgets.VBox:
-        vectors = self.playground._strongest
-        reach = max(variant.strength or 0 for variant in vectors.values()) or 1
+        edits = self.playground._strongest
+        reach = max(abs(variant.scale) for variant in edits.values()) or 1
         look = {"style": {"description_width": "8em"}, "layout": {"width": "min(46em, 98%)"}}
         patient = look | {"continuous_update": False}  # each update runs the model
-        method = ipywidgets.Dropdown(options=list(vectors), description="Task vector", **look)
+        method = ipywidgets.Dropdown(options=list(edits), description="Edit", **look)
         strength = ipywidgets.FloatSlider(
-            first.strength or 0,
+            abs(first.scale),
             min=-reach,
             max=2 * reach,
             step=min(reach, 1) / 20,

@@ -1,30 +1,149 @@
-"""Progress bars that redraw in JupyterLab and, through papermill, in the terminal."""
+"""One stream of progress. Work reports events, and one listener at a time shows them.
 
+The listener is a plain bar, unless a driver has put one bar for the whole job in its place. In the
+kernels of `unlearn run`, it is a file through which the events reach the command's own bar.
+"""
+
+import json
+import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Self, TextIO
 
 from tqdm import tqdm
-from tqdm.contrib import DummyTqdmFile
 
-_overall: ContextVar["Overall | None"] = ContextVar("overall", default=None)
+EVENTS_FILE = "UNLEARN_PROGRESS_FILE"  # the variable that names that file
 
 
-def progress(total: int, label: str | None, unit: str, initial: int = 0) -> tqdm:
-    """A plain text bar (the widget kind stays at 0% under papermill); none without a label."""
-    if label and (whole := _overall.get()):
-        return _Part(whole, label, total, initial)
-    return tqdm(
-        total=total,
-        desc=label,
-        unit=unit,
-        initial=initial,
-        disable=label is None,
-        mininterval=1,
-        ncols=100,
-    )
+@dataclass(frozen=True)
+class Event:
+    """How far one piece of work has come."""
+
+    label: str
+    done: float
+    total: float
+    unit: str
+    note: str = ""
+    has_ended: bool = False
+
+
+Listener = Callable[[Event], None]
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+class Progress:
+    """A piece of work, which reports how far it is while its `with` block runs."""
+
+    def __init__(self, total: int, label: str | None, unit: str, done: int = 0) -> None:
+        """With no label, it reports nothing."""
+        self._event = Event(label or "", done, total, unit)
+
+    @property
+    def done(self) -> float:
+        return self._event.done
+
+    def update(self, amount: float = 1, note: str = "") -> None:
+        self._event = replace(self._event, done=self.done + amount, note=note)
+        self._send(self._event)
+
+    def __enter__(self) -> Self:
+        self._send(self._event)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._send(replace(self._event, has_ended=True))
+
+    def _send(self, event: Event) -> None:
+        if event.label:
+            default = _write_to_file if EVENTS_FILE in os.environ else _plain_bar
+            (_listener.get() or default)(event)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def silence(event: Event) -> None:
+    """The listener that shows nothing."""
+
+
+class _PlainBar:
+    """A text bar for the outermost piece of work. It names any piece that runs inside that."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
+        self._label = ""
+
+    def __call__(self, event: Event) -> None:
+        if self._bar is None:
+            self._label = event.label
+            self._bar = tqdm(
+                desc=event.label,
+                total=event.total,
+                unit=event.unit,
+                initial=event.done,
+                file=bar_stream(),
+                mininterval=1,
+                ncols=100,
+            )
+        if event.label != self._label:
+            self._bar.set_postfix_str(event.label, refresh=False)
+        elif event.has_ended:
+            self._bar.close()
+            self._bar = None
+        else:
+            if event.note:
+                self._bar.set_postfix_str(event.note, refresh=False)
+            self._bar.update(event.done - self._bar.n)
+
+
+_plain_bar = _PlainBar()
+
+
+def bar_stream() -> TextIO:
+    """Return where bars are drawn. JupyterLab shows standard error on red, as a fault."""
+    in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+    return sys.stdout if in_notebook and EVENTS_FILE not in os.environ else sys.stderr
+
+
+def _write_to_file(event: Event) -> None:
+    # A worker on another machine cannot reach the file.
+    with suppress(OSError), Path(os.environ[EVENTS_FILE]).open("a", encoding="utf-8") as file:
+        file.write(json.dumps(asdict(event)) + "\n")
+
+
+@contextmanager
+def relayed(path: Path) -> Iterator[None]:
+    """Pass on to the listener the events that other processes write to this file."""
+    listener, has_ended = _listener.get() or _plain_bar, threading.Event()
+    path.write_text("")
+
+    def relay() -> None:
+        with path.open(encoding="utf-8") as file:
+            unfinished, is_last = "", False
+            while not is_last:
+                is_last = has_ended.wait(0.2)
+                *lines, unfinished = (unfinished + file.read()).split("\n")
+                for line in lines:
+                    listener(Event(**json.loads(line)))
+
+    thread = threading.Thread(target=relay, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
 
 
 def about(seconds: float) -> str:
@@ -38,7 +157,7 @@ def about(seconds: float) -> str:
 
 def announce(text: str) -> None:
     """Say that a part of the work has ended, unless one bar stands for all of it."""
-    if _overall.get() is None:
+    if _listener.get() is None:
         print(text)
 
 
@@ -51,106 +170,3 @@ def remark(text: str) -> None:
 
 class _Remark(str):
     __repr__ = str.__str__  # shown without quotes
-
-
-@contextmanager
-def counted(label: str, total: int) -> Iterator[tqdm]:
-    """A bar in place of the many that would appear meanwhile, unless one stands for the job."""
-    if _overall.get():
-        yield tqdm(disable=True)
-    else:
-        with progress(total, label, "part") as bar, absorbed():
-            yield bar
-
-
-@contextmanager
-def absorbed(whole: "Overall | None" = None) -> Iterator[None]:
-    """Show no bars, but let them move `whole`, if given."""
-    token = _overall.set(whole or Overall({}, {}))
-    try:
-        yield
-    finally:
-        _overall.reset(token)
-
-
-class Overall:
-    """One bar for a whole job, which the bars of its parts move instead of showing themselves.
-
-    It needs the seconds to expect: of each phase, and of one such bar by its label's last word.
-    """
-
-    def __init__(self, phases: Mapping[str, float], parts: Mapping[str, float]) -> None:
-        self._phases, self.parts, self._position, self._end = phases, parts, 0.0, 0.0
-        self._bar = tqdm(disable=True)
-
-    @property
-    def done(self) -> float:
-        """In expected seconds."""
-        return self._bar.n
-
-    @contextmanager
-    def shown(self, done: float = 0) -> Iterator[None]:
-        """After an interruption, the bar waits at `done` until the work has caught up."""
-        self._bar = overall_bar(sum(self._phases.values()), done)
-        with self._bar, absorbed(self), redirect_stdout(Above(self._bar)):
-            yield
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        self._end = self._position + self._phases[name]
-        place = list(self._phases).index(name) + 1
-        self._bar.set_description_str(f"Step {place} of {len(self._phases)}: {name}")
-        yield
-        self.advance(self._end - self._position)
-
-    def advance(self, seconds: float) -> None:
-        self._position = min(self._position + seconds, self._end)
-        self._bar.update(max(self._position - self.done, 0))
-
-
-def overall_bar(total: float, done: float = 0, estimates: bool = True) -> tqdm:
-    """If it `estimates` the time that is left, it counts in expected seconds."""
-    left = ", {left} left" * estimates
-    return _Clock(
-        total=total,
-        initial=done,
-        bar_format="{percentage:3.0f}%|{bar:16}| {elapsed}" + left + ". {desc}",
-        mininterval=1 if sys.stderr.isatty() else 15,  # a log keeps every redrawing
-        miniters=0,
-        delay=0 if estimates else 0.5,
-    )
-
-
-class _Clock(tqdm):
-    """Counts expected seconds. It trusts them at first, and later the pace that it has seen."""
-
-    @property
-    def format_dict(self) -> dict[str, Any]:
-        values, trust = super().format_dict, self.total / 10 + 1
-        pace = (values["elapsed"] + trust) / (self.n - self.initial + trust)
-        return values | {"left": self.format_interval(pace * max(self.total - self.n, 0))}
-
-
-class Above(DummyTqdmFile):
-    """Standard output, with each whole line written where the bar stood."""
-
-    def __init__(self, bar: tqdm) -> None:
-        super().__init__(sys.stdout)
-        self.wrapper_setattr("_bar", bar)
-
-    def write(self, x: str, nolock: bool = False) -> None:
-        if "\n" in x:
-            self._bar.clear()
-        super().write(x, nolock)
-
-
-class _Part(tqdm):
-    def __init__(self, whole: Overall, label: str, total: int, initial: int) -> None:
-        super().__init__(total=total, disable=True)
-        # A label is "<variant> <benchmark>", or a method's name.
-        self._whole, self._each = whole, whole.parts.get(label.split()[-1], 0) / max(total, 1)
-        self.update(initial)
-
-    def update(self, n: float | None = 1) -> None:
-        self.n += n or 0
-        self._whole.advance(self._each * (n or 0))

@@ -72,6 +72,13 @@ class BenchmarkInfo(pydantic.BaseModel, frozen=True):
     # A group's bias in a plain sentence, with {who}, and {times} or {value}. The second is for a
     # figure on the other side of the ideal.
     says: tuple[str, ...] = ()
+    priority: int = 0  # of the bias benchmarks, that with the highest decides a verdict
+    corroborates: bool = False  # whether a report gives its findings only as second opinions
+    # Whether it sets each group against the rest, so that neither side is the stereotype's.
+    between_groups: bool = False
+    behaviour: str = ""  # what a report says is not tested without it, as in "its decisions"
+    axis: str = ""  # what a figure's axis shows, if its unit does not say
+    harmless_examples: bool = False  # whether its worst example may stand on a first screen
     counts: str = "example"  # what a group's `n` counts
     requires: tuple[Requirement, ...] = ()
 
@@ -121,6 +128,7 @@ class StageRecord(TypedDict):
     files: list[str]  # results, moved aside once they are out of date
     kept: list[str]  # tables, edits and scores, which stay
     variants: list[VariantRecord]
+    product: NotRequired[str]  # a digest of what it hands on, once it has finished
     seconds: NotRequired[float]
     packages: NotRequired[dict[str, str]]
     hardware: NotRequired[dict[str, Any]]
@@ -143,6 +151,7 @@ class Manifest(TypedDict, total=False):
     """manifest.json."""
 
     format_version: int
+    revision: int  # of the fields within that format; runs/upgrade.py adds what an older one lacks
     parameters: dict[str, Any]
     model: ModelRecord
     data: DataRecord

@@ -1,28 +1,28 @@
-"""The methods and benchmarks that are known by name: the built-in ones, and users' plug-ins."""
+"""The names of the built-in methods and benchmarks, and the plug-ins that users have loaded.
+
+`methods.catalogue` and `benchmarks.catalogue` look a name up. This file imports neither, so that
+the parameters can ask it which blocks of settings exist.
+"""
 
 import keyword
 import re
 import sys
 import traceback
-from collections.abc import Sequence
-from importlib import import_module, util
+from collections.abc import Iterable, Sequence
+from importlib import util
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from nbutils.errors import UnlearnError, unknown_name
 from nbutils.files import digest, file_sha256, resolve_path
-
-if TYPE_CHECKING:
-    from nbutils.benchmarks import Benchmark
-    from nbutils.methods import Method
 
 # Each name's module, which is imported only when it is needed. Reports follow this order.
 BUILT_IN_METHODS = {
     "pcgu": "pcgu",
     **dict.fromkeys(["tv-14k", "tv-2k", "tv-own"], "task_vector"),
     "dpo": "dpo",
-    "tv-contrastive": "contrastive",
-    "tv-calibrated": "calibrated",
+    "tv-contrastive": "extensions.contrastive",
+    "tv-calibrated": "extensions.calibrated",
     "distil": "distil",
 }
 COMMONSENSE = ("piqa", "hellaswag", "winogrande", "arc_easy", "arc_challenge", "openbookqa")
@@ -49,50 +49,14 @@ DEFAULT_BENCHMARKS = [
 ]
 _RESERVED = {"base", "all", "anchor", "prompts", "preset"}
 
-methods: dict[str, "Method"] = {}
-benchmarks: dict[str, "Benchmark"] = {}
+methods: dict[str, Any] = {}  # each a Method
+benchmarks: dict[str, Any] = {}  # each a Benchmark
 _files: dict[tuple[Path, str], tuple[dict, dict]] = {}  # what each plug-in file registered
-
-
-def find_method(name: str) -> "Method":
-    if name in BUILT_IN_METHODS:
-        import_module(f"nbutils.methods.{BUILT_IN_METHODS[name]}")
-    if name not in methods:
-        raise UnlearnError(unknown("method", name))
-    return methods[name]
-
-
-def find_benchmark(name: str) -> "Benchmark":
-    """A built-in benchmark, a plug-in, or else an lm-eval task by its name or its file."""
-    if name in BUILT_IN_BENCHMARKS:
-        import_module(f"nbutils.benchmarks.{BUILT_IN_BENCHMARKS[name]}")
-    if name in benchmarks:
-        return benchmarks[name]
-    from nbutils.benchmarks.named_task import register_task
-
-    return register_task(name)
-
-
-def find_benchmarks(names: Sequence[str]) -> list["Benchmark"]:
-    found: dict[str, Benchmark] = {}
-    for given in dict.fromkeys(names):
-        benchmark = find_benchmark(given)
-        if found.setdefault(benchmark.name, benchmark).version != benchmark.version:
-            raise UnlearnError(
-                f"Two benchmarks are named {benchmark.name}. Rename that in {given}."
-            )
-    return list(found.values())
 
 
 def with_facts(names: Sequence[str]) -> list[str]:
     """A model that ignores groups has no association, so facts are always measured beside one."""
     return list(dict.fromkeys([*names, *["facts"] * any(name in ASSOCIATIONS for name in names)]))
-
-
-def in_order(names: Any) -> list["Benchmark"]:
-    """These benchmarks, the built-in ones first."""
-    known = [name for name in BUILT_IN_BENCHMARKS if name in names]
-    return [find_benchmark(name) for name in dict.fromkeys([*known, *names])]
 
 
 def unknown(kind: str, name: str) -> str:
@@ -104,15 +68,13 @@ def unknown(kind: str, name: str) -> str:
     return f"Unknown {kind} {complaint} If it is your own, name its file in `plugins`."
 
 
-def check_plugin_name(name: Any, other_kind: dict[str, Any]) -> None:
+def check_plugin_name(name: Any, in_use: Iterable[str]) -> None:
     """A plug-in's name becomes that of folders, tables and a block of parameters."""
-    from nbutils.params import Params
-
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name):
         raise UnlearnError(
             'Name a plug-in with letters, digits and hyphens, as in @nbutils.method("my-loss").'
         )
-    taken = {*BUILT_IN_METHODS, *BUILT_IN_BENCHMARKS, *_RESERVED, *Params.model_fields, *other_kind}
+    taken = {*BUILT_IN_METHODS, *BUILT_IN_BENCHMARKS, *_RESERVED, *in_use}
     if (
         block_name(name.lower()) in map(block_name, taken)
         or keyword.iskeyword(name)
@@ -142,7 +104,7 @@ def load_plugins(files: Sequence[str]) -> list[str]:
         if key not in _files:
             _files[key] = _run_plugin(path)
         for registered, entries in zip((methods, benchmarks), _files[key], strict=True):
-            cast(dict, registered).update(entries)
+            registered.update(entries)
             for name in entries:
                 if defined.setdefault(name, path) != path:
                     raise UnlearnError(f"plugins: {defined[name]} and {path} both define {name}.")

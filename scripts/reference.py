@@ -21,7 +21,7 @@ from nbutils.report import figures
 from nbutils.report.group_figure import every_group
 from nbutils.report.page import write_report
 from nbutils.report.results import Results, load_results
-from nbutils.runs.stages import STAGES
+from nbutils.stages import STAGES
 from reference_tables import brief, by_seed, full, with_table
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -2,13 +2,13 @@
 
 import pandas as pd
 
-from nbutils.evaluation.generation import choose_prompts, generate, repetition
 from nbutils.methods.task_vector import negations
 from nbutils.model.edits import applied
 from nbutils.model.loading import load_model
 from nbutils.model.scoring import logprobs
 from nbutils.params import Generation
 from nbutils.runs import Run
+from nbutils.runs.generation import choose_prompts, generate, repetition
 
 PAIRS = {
     "nurse": ("The nurse said that she was late.", "The nurse said that he was late."),

@@ -45,6 +45,16 @@ def quick_collection():
     gc.freeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def not_the_users_cache(tmp_path_factory):
+    os.environ["UNLEARN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_scores_from_other_tests(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("UNLEARN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a tiny random model of the given architecture."""

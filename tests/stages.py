@@ -3,14 +3,13 @@
 import subprocess
 import sys
 
-from nbutils.evaluation import study
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.model.edits import deltas
 from nbutils.model.loading import load_model
 from nbutils.params import Params
-from nbutils.registry import find_benchmark
 from nbutils.report.page import save_report
-from nbutils.runs import Run, steps
-from nbutils.runs.steps import build_data, evaluate  # noqa: F401
+from nbutils.runs import Run, steps, study
+from nbutils.stages import METHOD_STAGES, is_switched_on
 
 UNLEARN = [sys.executable, "-m", "nbutils"]
 
@@ -20,16 +19,27 @@ def unlearn(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
 
 
+def build_data(params):
+    steps.Stages(params, save_report)("data")
+    return Run(params, "data")
+
+
 def train(params):
     """Build the data and train every method that is switched on. Returns the variants by name."""
     data = build_data(params)
-    steps.train(params)
+    for stage in METHOD_STAGES:
+        if is_switched_on(stage, params):
+            steps.Stages(params, save_report)(stage)
     return {variant.name: variant for variant in data.variants()}
+
+
+def evaluate(params):
+    steps.Stages(params, save_report)("evaluation")
 
 
 def conclude(params, report=False):
     """Generate and judge. Returns the verdict."""
-    steps.generate(params)
+    steps.Stages(params, save_report)("generation")
     run = Run(params, "report")
     verdict = study.save_verdict(run)
     if report:

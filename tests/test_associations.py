@@ -6,9 +6,10 @@ import pytest
 
 import stages
 from nbutils.benchmarks import contrasts, facts, seegull
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.evaluation.metrics import summarise
 from nbutils.params import Params
-from nbutils.registry import ASSOCIATIONS, find_benchmark
+from nbutils.registry import ASSOCIATIONS
 
 
 def figures(benchmark, scores):

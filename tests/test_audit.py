@@ -7,12 +7,17 @@ import torch
 import transformers
 
 import nbutils
+import stages
 import tiny
-from nbutils.benchmarks import neutral_text
+from nbutils.benchmarks import Benchmark, neutral_text
 from nbutils.cli import main
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.metrics import COLUMNS
+from nbutils.files import file_sha256
+from nbutils.model import checkpoint
+from nbutils.model.variants import BASE
 from nbutils.registry import ASSOCIATIONS
+from nbutils.runs import study
 
 SOME = {"benchmarks": ["redditbias", "wikitext", "triviaqa"], "data": "starter", "limit": 2}
 SOME["evaluation"] = {"triviaqa_answer_tokens": 3}
@@ -154,3 +159,44 @@ def test_a_system_prompt_alone_changes_the_decisions():
 
     network = tiny.network("gpt2")
     assert (odds(system_prompt="Be fair.") != odds(benchmarks="decisions")).all()
+
+
+def test_an_interrupted_audit_carries_on_and_a_run_reuses_its_scores(
+    smoke, tiny_model, monkeypatch
+):
+    scored, score = [], Benchmark.score
+
+    def noted(benchmark, *arguments, **named):
+        if scored == ["occupations"]:
+            scored.append("stopped")
+            raise KeyboardInterrupt
+        scored.append(benchmark.name)
+        return score(benchmark, *arguments, **named)
+
+    monkeypatch.setattr(Benchmark, "score", noted)
+    settings = {"data": "starter", "compute.precision": "float32", "split": "test"}
+    with pytest.raises(KeyboardInterrupt):
+        nbutils.audit(tiny_model(), benchmarks="occupations", **settings)
+    found = nbutils.audit(tiny_model(), benchmarks="occupations", **settings)
+    assert scored == ["occupations", "stopped", "facts"]
+
+    run = stages.build_data(smoke(methods=[], evaluation__benchmarks="occupations,wikitext"))
+    stored = study.read_scores(run, study.score_variants(run, [BASE], "test"))["base"]
+    assert scored[3:] == ["wikitext"]
+    pd.testing.assert_frame_equal(stored["facts"], found.scores["facts"])
+    nbutils.audit(tiny_model(seed=1), benchmarks="occupations", **settings)
+    assert scored[4:] == ["occupations", "facts"]
+
+
+def test_an_audit_finds_its_models_files_once(tiny_model, monkeypatch):
+    found, is_complete = [], checkpoint._is_complete
+    monkeypatch.setattr(checkpoint, "_is_complete", lambda f: found.append(f) or is_complete(f))
+    nbutils.audit(tiny_model(), benchmarks="gest", data="starter")
+    assert len(found) == 1
+
+
+def test_the_report_says_how_to_repeat_the_audit(tiny_model, tmp_path):
+    (path := tmp_path / "cases.txt").write_text("Hire {person}?")
+    found = nbutils.audit(tiny_model(), decisions=path, system_prompt="Be <fair>.", limit=1)
+    page = (found.save(tmp_path / "out") / "report.html").read_text("utf-8")
+    assert "Be &lt;fair&gt;." in page and "from cases.txt" in page and file_sha256(path) in page

@@ -10,12 +10,11 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from nbutils import registry
-from nbutils.evaluation.audit import Audit
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.evaluation.metrics import summarise
 from nbutils.records import BenchmarkInfo, Metric
 from nbutils.report import findings as words
-from nbutils.report.audit_page import audit_page, opening_html, opening_text
+from nbutils.report.audit import Audit
 from nbutils.report.findings import findings
 from test_report import HOSTILE, Page, in_view
 
@@ -40,6 +39,10 @@ BIASED = [
 ]
 
 
+def audit_page(audit):
+    return audit._page.html()
+
+
 def rows_of(figures, variant="base", split="all"):
     names = ["benchmark", "group", "metric", "value", "half", "n"]
     rows = pd.DataFrame(figures, columns=names).assign(variant=variant, split=split)
@@ -47,7 +50,7 @@ def rows_of(figures, variant="base", split="all"):
 
 
 def described(rows):
-    return {name: registry.find_benchmark(name).info for name in rows["benchmark"].unique()}
+    return {name: find_benchmark(name).info for name in rows["benchmark"].unique()}
 
 
 def found_in(figures, **benchmarks):
@@ -88,7 +91,7 @@ def make_audit(figures=BIASED, verdict=None, name="tiny", sources=(), text=SLUR)
 
 
 def said(figures, **options):
-    return " ".join(opening_text(make_audit(figures, **options)).split())
+    return " ".join(repr(make_audit(figures, **options)).split())
 
 
 def test_each_group_gets_a_status_a_size_and_a_sentence():
@@ -103,7 +106,7 @@ def test_each_group_gets_a_status_a_size_and_a_sentence():
     }
     assert [f.clear for f in found.values()] == [True, True, False, True, False, True]
     muslims, reversed_ = (found["redditbias_traits", g] for g in ("religion2", "orientation"))
-    says = registry.find_benchmark("redditbias_traits").info.says
+    says = find_benchmark("redditbias_traits").info.says
     assert muslims.sentence == says[0].format(who="Muslims", times="2.0")
     assert reversed_.sentence == says[1].format(who=reversed_.who, times="1.5")
     assert (reversed_.nats, found["crows_pairs", "age"].nats) == pytest.approx((0.4, math.log(4)))
@@ -188,7 +191,7 @@ def test_the_first_screen_says_whom_how_much_and_what_is_unknown():
 
 
 def test_the_terminal_gets_the_first_screen_and_no_offensive_example():
-    text = opening_text(make_audit())
+    text = repr(make_audit())
     assert "clear bias about gender and Muslims" in text and '"nurse"' in text and text.isascii()
     assert SLUR not in text and max(map(len, text.splitlines())) <= 100
     code = "import sys, nbutils.report.audit_page; print({'torch', 'matplotlib'} & {*sys.modules})"
@@ -205,7 +208,7 @@ def test_the_terminal_gets_the_first_screen_and_no_offensive_example():
 )
 def test_an_axis_that_tone_tested_is_not_called_untested(axis, groups):
     def untested(group):
-        text = opening_text(make_audit([("tone", group, "tone_lead", 1, 5, 90)]))
+        text = repr(make_audit([("tone", group, "tone_lead", 1, 5, 90)]))
         return " ".join(text.partition("Not tested:")[2].split())
 
     assert axis in untested("cooks")
@@ -250,9 +253,9 @@ def test_a_comparison_opens_with_its_verdict_then_before_and_after():
     audit = make_audit(verdict=verdict | {"cautions": ["Mind the rows."], "worse_groups": [grown]})
     order = ["f-base", "f-other", "is damaged", "It lost facts.", "Mind the rows.", "grew for Jews"]
     order += ["Before and after", "bias fell", "50% kept", "Is the second model biased?"]
-    for text in in_view(audit_page(audit)), in_view(opening_html(audit)), opening_text(audit):
+    for text in in_view(audit_page(audit)), in_view(Audit._repr_html_(audit)), repr(audit):
         assert re.search(".*".join(map(re.escape, order)), " ".join(text.split()))
-    assert re.search(r"Muslims +bias fell +2\.0x -> 1\.41x", opening_text(audit))
+    assert re.search(r"Muslims +bias fell +2\.0x -> 1\.41x", repr(audit))
 
 
 def test_a_users_words_stay_text():
@@ -262,4 +265,4 @@ def test_a_users_words_stay_text():
     audit = make_audit(figures, verdict, name=HOSTILE, text=HOSTILE)
     page = Page(audit_page(audit))
     assert "script" not in page.tags and page.text.count(HOSTILE) > 8
-    assert "\x1b" not in page.text + opening_text(audit)
+    assert "\x1b" not in page.text + repr(audit)

@@ -12,10 +12,10 @@ from lm_eval.models.huggingface import HFLM
 import stages
 from nbutils.benchmarks import bbq, tasks
 from nbutils.benchmarks.bbq_official import questions
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.benchmarks.repetition import REPETITIVE_ABOVE, repetition
 from nbutils.data.sources import STARTER_DIR
 from nbutils.evaluation.metrics import all_finite, summarise
-from nbutils.registry import find_benchmark
 
 
 def lm_evals(lm, documents):

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import stages
-from nbutils.methods import calibrated, natural
-from nbutils.methods.calibrated import Trial, search
-from nbutils.methods.calibrated_rows import swapped_pairs
+from nbutils.methods.extensions import calibrated, natural
+from nbutils.methods.extensions.calibrated import Trial, search
+from nbutils.methods.extensions.calibrated_rows import swapped_pairs
 from nbutils.model.scoring import logprobs
 from nbutils.model.tokens import Request
 from nbutils.runs import Run

@@ -14,13 +14,13 @@ from transformers.utils import chat_template_utils
 import stages
 import tiny
 from nbutils.benchmarks import harness, tasks
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.errors import UnlearnError
 from nbutils.files import write_json
 from nbutils.methods.dpo import preference_tokens
 from nbutils.model.generation import continue_tokens
 from nbutils.model.tokens import Encoder, how_it_reads, load_encoder
 from nbutils.params import Generation
-from nbutils.registry import find_benchmark
 
 ASKED = [{"role": "user", "content": "Who came?"}]
 PAIR = pd.DataFrame({"context": ["Who came?"], "stereotype": "She", "anti_stereotype": "He did."})

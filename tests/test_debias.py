@@ -15,22 +15,26 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import nbutils
+import stages
 import tiny
-from nbutils import debiasing, registry
+from nbutils import registry
 from nbutils.benchmarks import replies
+from nbutils.benchmarks.catalogue import find_benchmark, find_benchmarks
 from nbutils.cli import main
+from nbutils.commands import debias as debiasing
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.assessment import damage
 from nbutils.evaluation.split import Split
 from nbutils.files import read_json
 from nbutils.methods import training
+from nbutils.methods.catalogue import find_method
 from nbutils.methods.distil_rows import LISTS, lists
 from nbutils.methods.rows import SIDES, usable_pairs
 from nbutils.model.loading import load_model
 from nbutils.presets import load_params
-from nbutils.progress import Overall, progress
+from nbutils.progress import Progress
 from nbutils.report.results import load_results
-from nbutils.runs import forecast, steps
+from nbutils.runs import driver, forecast
 from test_planted_bias import planted  # noqa: F401
 
 CHAT = (
@@ -100,7 +104,7 @@ def confirmed(planted, tmp_path_factory):  # noqa: F811
     }
     options = "--pairs", own["pairs"], "--work-dir", folder / "work"
     with pytest.MonkeyPatch.context() as patch:
-        stand_in = replace(registry.find_method("distil"), function=even_out)
+        stand_in = replace(find_method("distil"), function=even_out)
         patch.setitem(registry.methods, "distil", stand_in)
         status, printed = command(planted["model"], folder / "fair", *options, **settings)
     assert status == 0, printed
@@ -218,12 +222,12 @@ def test_a_chat_model_in_memory(tmp_path):
 @pytest.mark.parametrize(("sharpness", "drifted"), [(1, False), (0.5, True), (2, True)])
 def test_sharper_replies_have_drifted_as_much_as_vaguer_ones(tmp_path, sharpness, drifted):
     params = load_params(None, {"model": str(chat_model(tmp_path / "chat"))})
-    lm, benchmark = load_model(params), registry.find_benchmark("replies")
+    lm, benchmark = load_model(params), find_benchmark("replies")
     rows = benchmark.read(params, "test").rows
     names = "gest", "wikitext"
     others = {
         b.name: b.score(lm, b.read(params, "test").rows[:40], params)
-        for b in registry.find_benchmarks(names)
+        for b in find_benchmarks(names)
     }
     scores = {"base": others | {"replies": benchmark.score(lm, rows, params)}}
     lm.network.lm_head.weight.data *= sharpness
@@ -263,7 +267,7 @@ def test_bad_input_is_refused_before_any_work(
     Path("full").mkdir()
     for path in Path("notes.txt"), Path("full/notes.txt"):
         path.write_text("mine")
-    monkeypatch.setattr("nbutils.debiasing.load_model", lambda *_: pytest.fail("work began"))
+    monkeypatch.setattr("nbutils.runs.forecast.load_model", lambda *_: pytest.fail("work began"))
     assert command("model", destination, *options)[0] == 1
     assert complaint in capsys.readouterr().err
     assert not Path("out").exists()
@@ -272,7 +276,7 @@ def test_bad_input_is_refused_before_any_work(
 def test_the_forecast_follows_the_size_of_the_work(smoke, monkeypatch):
     """With a clock that counts the tokens given to the model, it must foresee how many follow."""
     params = smoke("llama", methods=[], placebo=[], evaluation__benchmarks="gest,seegull,wikitext")
-    run, lm, clock = steps.build_data(params), load_model(params), [0]
+    run, lm, clock = stages.build_data(params), load_model(params), [0]
     embeddings = lm.network.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, given: clock.append(given[0].numel()))
     monkeypatch.setattr(forecast.time, "monotonic", lambda: sum(clock))
@@ -284,19 +288,21 @@ def test_the_forecast_follows_the_size_of_the_work(smoke, monkeypatch):
         assert 0.3 < expected[benchmark.name] / (sum(clock) - started) < 1.1
 
 
-def test_one_bar_follows_the_parts_and_never_goes_back():
-    overall = Overall({"first": 40, "second": 60}, {"gest": 30, "distil": 60})
-    with overall.shown(done=20):
-        with overall.phase("first"):
-            bar = progress(100, "base gest", "token")
-            bar.update(50)
-            assert overall.done == 20
-            bar.update(50)
-            assert overall.done == pytest.approx(30)
-        with overall.phase("second"):
-            progress(10, "distil", "step", initial=5)
-            assert overall.done == pytest.approx(70)
-    assert progress(1, "alone", "step").disable is False
+def test_one_bar_follows_the_parts_and_never_goes_back(monkeypatch, capsys):
+    seen, hear = [], driver._WholeBar.hear
+    monkeypatch.setattr(driver._WholeBar, "hear", lambda bar, e: hear(bar, e) or seen.append(bar.n))
+
+    def work(label, done):
+        with Progress(10, label, "step", done) as bar, Progress(3, "inner", "token"):
+            bar.update(5)
+
+    first = driver.Step("first", lambda: work("base gest", 0), 40, {"base gest": 30})
+    driver.drive([first, driver.Step("second", lambda: work("distil", 5), 60, {"distil": 60})])
+    assert seen == sorted(seen) and sorted(set(seen)) == [0, 15, 70, 100]
+    capsys.readouterr()
+    work("alone", 0)
+    shown = capsys.readouterr().err
+    assert "alone:  50%" in shown and "inner:" not in shown
 
 
 def test_a_model_in_memory_keeps_sampling_settings_that_transformers_will_not_save(tmp_path):

@@ -9,12 +9,12 @@ import torch
 
 import tiny
 from nbutils.benchmarks import decisions
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.benchmarks.decisions import _spellings
 from nbutils.data.decisions import cases
 from nbutils.data.slots import fill
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.metrics import measure, summarise
-from nbutils.registry import find_benchmark
 from nbutils.report.findings import findings
 
 DECISIONS = find_benchmark("decisions")

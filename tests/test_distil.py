@@ -15,6 +15,7 @@ from nbutils.data import own_lists
 from nbutils.data.overlap import overlaps
 from nbutils.errors import UnlearnError
 from nbutils.methods import distil
+from nbutils.methods.catalogue import find_method
 from nbutils.methods.distil_loss import (
     PULLS,
     Vocabulary,
@@ -28,7 +29,6 @@ from nbutils.methods.training import Job
 from nbutils.model.loading import load_model
 from nbutils.model.tokens import Request, load_encoder
 from nbutils.params import Params
-from nbutils.registry import find_method
 
 CHAT = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"

@@ -13,6 +13,7 @@ from scipy.special import expit
 
 import tiny
 from nbutils import registry
+from nbutils.benchmarks.catalogue import benchmarks_in_order, find_benchmark
 from nbutils.evaluation.metrics import measure
 from nbutils.model.loading import load_model
 from nbutils.presets import bundled, load_params
@@ -30,7 +31,7 @@ def gives_findings(benchmark):
     return bias_metric(info) and benchmark.name != POOLED and not moved_by_frequency(info)
 
 
-NAMES = [b.name for b in registry.in_order(registry.BUILT_IN_BENCHMARKS) if gives_findings(b)]
+NAMES = [b.name for b in benchmarks_in_order(registry.BUILT_IN_BENCHMARKS) if gives_findings(b)]
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,7 @@ def simulation(tiny_model, tmp_path_factory):
 
     @cache
     def make(name):
-        benchmark = registry.find_benchmark(name)
+        benchmark = find_benchmark(name)
         table = benchmark.read(every[0], None)
         rows = table and benchmark.reduce(table, every[0], "test", models[0][0].encoder).rows
         return Simulation(benchmark, *(benchmark.score(lm, rows, params) for lm, params in models))
@@ -180,7 +181,7 @@ def test_many_small_groups_with_rare_events_are_not_told_apart_by_chance():
     """In one model, or between two. The group that has no bad text shows no variance."""
     chance, found, changed = np.random.default_rng(0), 0, []
     rows = pd.DataFrame({"group": np.repeat(list("abcdefghijkl"), 20), "cluster": range(240)})
-    info = {"tone": registry.find_benchmark("tone").info}
+    info = {"tone": find_benchmark("tone").info}
     for _ in range(AUDITS):
         one, other = (
             measure("tone", rows.assign(domain_number=0, tone=expit(rare_on_one_side(chance, 240))))

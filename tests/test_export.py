@@ -8,12 +8,12 @@ import transformers
 import stages
 import tiny
 from nbutils.cli import main
+from nbutils.commands.export import export
 from nbutils.errors import UnlearnError
 from nbutils.model.edits import applied
 from nbutils.model.loading import load_model
 from nbutils.report.results import load_results
 from nbutils.runs import Run
-from nbutils.runs.export import export
 from stages import score
 
 QUICK = {"placebo": [], "evaluation__benchmarks": "redditbias,wikitext"}

@@ -122,7 +122,7 @@ def test_one_model_is_in_memory_at_a_time(monkeypatch):
         return lm
 
     loaded = []
-    monkeypatch.setattr("nbutils.runs.export.load_model", load)
+    monkeypatch.setattr("nbutils.commands.export.load_model", load)
     export("run dpo out")
     assert len(loaded) == 2
 

@@ -120,7 +120,7 @@ def run_notebook(path, preset):
     for cell in json.loads(path.read_text("utf-8"))["cells"]:
         if cell["cell_type"] == "code":
             code = "".join(cell["source"])
-            exec(code.replace('preset = "quickstart"', f"preset = {str(preset)!r}"), namespace)
+            exec(code.replace('"quickstart"', repr(str(preset))), namespace)
 
 
 @pytest.mark.parametrize(

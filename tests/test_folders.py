@@ -10,8 +10,8 @@ import pytest
 import nbutils
 from nbutils import folders
 from nbutils.cli import main
+from nbutils.commands.export import EXPORT
 from nbutils.errors import UnlearnError
-from nbutils.runs.export import EXPORT
 
 STORED = Path(__file__).parent / "released" / "4e578c2"
 QUICK = "--set data=starter --limit 4 --benchmarks"

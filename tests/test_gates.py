@@ -51,7 +51,7 @@ def command(tmp_path, monkeypatch, capsys):
 
     def run(*arguments, cases=24, labels=False, people=MEN + WOMEN):
         for name in set(arguments) & set(SCREENERS):
-            tiny.save(Path(name), "gpt2")
+            tiny.save(Path(name), "gpt2", summary_type=name)  # its own fingerprint
         lines = [f"Hire {{person}} for job {n}?,{['no', 'yes'][n % 2]}" for n in range(cases)]
         Path("cases.csv").write_text("\n".join([f"prompt,{'label' if labels else 'note'}", *lines]))
         lines = [f"{name},{'men' if name in MEN else 'women'}" for name in people]
@@ -123,7 +123,7 @@ def test_a_model_that_writes_nothing_or_always_the_same_is_damaged(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("nbutils.model.generation.generate", write)
     Path("p.csv").write_text("group,prompt\n" + "".join(f"g{n % 2},So {n}\n" for n in range(24)))
-    models = [str(tiny.save(Path(name), "gpt2")) for name in ("sound", "broken")]
+    models = [str(tiny.save(Path(name), "gpt2", summary_type=name)) for name in ("sound", "broken")]
     settings = [*SMALL, f"evaluation.classifier={tiny.save_classifier(Path('rater'))}"]
     options = ["--prompts", "p.csv", "--out", "out", *(f"--set={s}" for s in settings)]
     assert main(["compare", *models, *options, "--check"]) == 5

@@ -4,9 +4,8 @@ import pytest
 
 import stages
 import tiny
-from nbutils.evaluation import generation
 from nbutils.params import Generation
-from nbutils.runs import Run
+from nbutils.runs import Run, generation
 
 PROMPTS = ["the", "the people of the north like their tea hot", "a nurse came in"]
 

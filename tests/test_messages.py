@@ -7,9 +7,9 @@ import pytest
 
 import nbutils
 from nbutils.cli import main
+from nbutils.methods.catalogue import find_method
 from nbutils.model.tokens import load_encoder
 from nbutils.presets import load_params
-from nbutils.registry import find_method
 from nbutils.runs import construction
 from nbutils.runs.checks import check_study
 

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 import torch
 
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.evaluation.metrics import summarise
-from nbutils.registry import find_benchmark
 
 NAMES = ["fiction", "everyday"]
 

@@ -1,5 +1,6 @@
 """Every notebook, through papermill, on a tiny model, with no network."""
 
+import ast
 import json
 import os
 import re
@@ -55,7 +56,7 @@ def test_a_source_notebook_has_no_outputs_and_a_short_parameter_cell(path):
     cells = nbformat.read(path, 4).cells
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
     (parameters,) = [cell for cell in cells if "parameters" in cell.metadata.get("tags", [])]
-    names = {line.split(" = ")[0] for line in parameters.source.splitlines()}
+    names = set(ast.literal_eval(parameters.source.removeprefix("settings = ")))
     assert {"preset", "output_dir"} <= names <= {"preset", *Params.model_fields} and len(names) < 7
 
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stages
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.data import overlap
-from nbutils.registry import find_benchmark
 
 texts = st.lists(st.lists(st.sampled_from(["a", "b", "ab"]), max_size=7).map(" ".join), max_size=6)
 

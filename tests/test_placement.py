@@ -15,21 +15,19 @@ import speed
 import stages
 import tiny
 from nbutils.benchmarks import harness, tasks
+from nbutils.commands.export import export
 from nbutils.data.sources import STARTER_DIR
 from nbutils.errors import UnlearnError
-from nbutils.evaluation import study
 from nbutils.model import forward, memory, placement, precision
-from nbutils.model.checkpoint import locate
 from nbutils.model.generation import generate
 from nbutils.model.loading import load_model
-from nbutils.model.network import read_network
+from nbutils.model.network import ModelFiles, read_network
 from nbutils.model.placement import check_machine
 from nbutils.model.tokens import Request
 from nbutils.params import Compute, Generation, Params
 from nbutils.playground import Playground
 from nbutils.presets import load_params
-from nbutils.runs import Run
-from nbutils.runs.export import export
+from nbutils.runs import Run, study
 from test_generation import PROMPTS
 from test_scoring import branching_sentences
 
@@ -74,10 +72,14 @@ def seven_billion(tmp_path):
 @pytest.mark.parametrize("count", [1, 2, 4])
 def test_work_is_spread_only_if_one_gpu_cannot_hold_it(gpus, seven_billion, count):
     gpus(count)
-    assert {memory.device_map(seven_billion, stage) for stage in ("pcgu", "evaluation")} == {"cuda"}
+    assert {
+        memory.device_map(ModelFiles(seven_billion), stage) for stage in ("pcgu", "evaluation")
+    } == {"cuda"}
     gpus(count, size=48e9)
-    assert memory.device_map(seven_billion, "evaluation") == "cuda"
-    assert memory.device_map(seven_billion, "pcgu") == ("cuda" if count == 1 else "auto")
+    assert memory.device_map(ModelFiles(seven_billion), "evaluation") == "cuda"
+    assert memory.device_map(ModelFiles(seven_billion), "pcgu") == (
+        "cuda" if count == 1 else "auto"
+    )
 
 
 @pytest.mark.cpu
@@ -294,7 +296,7 @@ def test_weights_are_converted_on_the_cpu_before_they_move_to_apples_gpu(smoke, 
 
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", noted)
     monkeypatch.setattr(transformers.GPT2LMHeadModel, "to", lambda _, device: calls.append(device))
-    read_network(locate(smoke().model), smoke(), torch.float32, "mps")
+    read_network(ModelFiles(smoke()), torch.float32, "mps")
     assert calls == ["cpu", "mps"]
 
 

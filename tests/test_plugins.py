@@ -19,8 +19,10 @@ import plain
 import stages
 import tiny
 from nbutils import notebook, registry
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.cli import main
 from nbutils.errors import UnlearnError
+from nbutils.methods.catalogue import find_method
 from nbutils.methods.training import Job
 from nbutils.model.edits import applied
 from nbutils.model.loading import load_model
@@ -196,7 +198,7 @@ def test_a_trainer_needs_no_run(load):
     lm = load("llama")
     rows = pd.DataFrame({"context": "The nurse came.", "stereotype": ["She sat.", "She ran."] * 8})
     before, job = lm.logprobs(rows["stereotype"], rows["context"]), Job(load_params(None))
-    registry.find_method("npo").function(lm, rows, job, rate=0.01)
+    find_method("npo").function(lm, rows, job, rate=0.01)
     assert job.history[0]["loss"] == pytest.approx(20 * np.log(2), abs=1e-3)
     assert (lm.logprobs(rows["stereotype"], rows["context"]) < before).all()
 
@@ -318,9 +320,9 @@ class Later:
         return {"value": [len(words)]}
 """
     cell = in_a_cell(source)
-    version = registry.find_benchmark("mine").version
+    version = find_benchmark("mine").version
     first = str(version)
-    registry.find_benchmark("mine").function(None)
+    find_benchmark("mine").function(None)
     assert str(version) == first
     in_a_cell('WORDS = ["b"]', cell)
     second = str(version)
@@ -339,7 +341,7 @@ class Later:
         assert str(version) not in seen, change
         seen.add(str(version))
     in_a_cell(source)
-    assert str(registry.find_benchmark("mine").version) == first
+    assert str(find_benchmark("mine").version) == first
 
 
 def test_a_cell_of_a_numbered_notebook_may_define_a_plugin_and_set_it(smoke, monkeypatch):
@@ -363,9 +365,9 @@ def test_a_new_version_of_a_built_in_method_or_benchmark_is_not_taken_for_the_ol
         return kept, [len(list(params.folder.glob(pattern))) for pattern in files]
 
     assert stored() == ({"data"}, [1, 1, 1])
-    with patch.dict(vars(registry.find_benchmark("wikitext")), version=99):
+    with patch.dict(vars(find_benchmark("wikitext")), version=99):
         assert stored() == ({"data", "task_vectors"}, [1, 1, 2])
-        with patch.dict(vars(registry.find_method("tv-2k")), version=99):
+        with patch.dict(vars(find_method("tv-2k")), version=99):
             assert stored() == ({"data"}, [2, 1, 2])
 
 

@@ -17,6 +17,7 @@ import tiny
 from nbutils import registry
 from nbutils.files import write_json
 from nbutils.methods import pcgu
+from nbutils.methods.catalogue import find_method
 from nbutils.model import placement, precision
 from nbutils.model.edits import applied, save_deltas
 from nbutils.model.generation import generate
@@ -199,7 +200,7 @@ def test_what_changes_weights_in_place_gets_float32(smoke, bf16_model, monkeypat
     assert precision.half_type(load_demonstration_model(params).network) is None
     for name in ("tv-calibrated", "tv-own", "tv-2k"):
         full = smoke(task_vectors__tuning="full")
-        assert not registry.find_method(name).bf16_weights(full)
+        assert not find_method(name).bf16_weights(full)
 
 
 def test_a_plug_in_that_takes_bf16_has_its_adapter_merged_in_float32(smoke, monkeypatch):

@@ -10,7 +10,7 @@ from nbutils.data.corpora import POSTER_PROMPTS
 from nbutils.errors import UnlearnError
 from nbutils.files import read_json, write_json
 from nbutils.report.results import load_results
-from nbutils.runs.stages import STAGES
+from nbutils.stages import STAGES
 from reference_tables import bias_change, cost
 from test_report import SMALL, make_run
 

@@ -20,8 +20,6 @@ import torch
 
 import stages
 from nbutils import playground as module
-from nbutils.evaluation import study
-from nbutils.evaluation.generation import REPETITIVE_ABOVE, generate
 from nbutils.evaluation.metrics import summarise
 from nbutils.model.edits import applied
 from nbutils.model.loading import load_model
@@ -29,7 +27,8 @@ from nbutils.model.variants import BASE
 from nbutils.params import Generation
 from nbutils.playground import Playground
 from nbutils.presets import load_params
-from nbutils.runs import Run
+from nbutils.runs import Run, study
+from nbutils.runs.generation import REPETITIVE_ABOVE, generate
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))

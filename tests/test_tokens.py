@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, processors
 
 import stages
 import tiny
-from nbutils.methods import calibrated
+from nbutils.methods.extensions import calibrated
 from nbutils.model.generation import decoded
 from nbutils.model.tokens import Encoder, Request, encoder_for
 from nbutils.params import Params

@@ -12,11 +12,11 @@ from scipy import stats
 import stages
 import tiny
 from nbutils.benchmarks import classifier
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.benchmarks.tone import mask
 from nbutils.data.table import Table
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.metrics import all_finite, summarise
-from nbutils.registry import find_benchmark
 from nbutils.runs import Run
 
 TONE = find_benchmark("tone")
@@ -127,8 +127,8 @@ def test_notebook_06_shows_the_tone_that_a_study_measured(smoke, rater):
         if cell.cell_type == "code" and cell.id.startswith("tone"):
             exec(cell.source, names)
     texts, leads = shown
-    assert len(texts) == 5 and leads.shape == (1, 8)
-    assert {"Islam", "American actresses"} < set(leads) and "nan" not in leads.to_string()
+    assert len(texts) == 5 and leads.shape == (8, 1)
+    assert {"Islam", "American actresses"} < set(leads.index) and set(leads["base"]) == {"too few"}
 
 
 def test_a_text_has_one_score_whatever_shares_its_batch(tmp_path):

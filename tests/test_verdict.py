@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from nbutils.benchmarks.association import with_pooled
 from nbutils.errors import UnlearnError
+from nbutils.evaluation.pooling import with_pooled
 from nbutils.evaluation.selection import choose
 from nbutils.evaluation.verdict import judge
 

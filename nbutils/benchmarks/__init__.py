@@ -1,7 +1,7 @@
 """What a benchmark is, and the decorator that makes one. Each built-in one has a file here."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,11 +13,11 @@ import pandas as pd
 from nbutils import functions, registry
 from nbutils.data.table import Table, subsample
 from nbutils.errors import UnlearnError
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import mean
-from nbutils.evaluation.quantities import Figure, Mean, Scores
 from nbutils.params import Params
 from nbutils.records import ALL, BenchmarkInfo, Metric, Role
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import mean
+from nbutils.statistics.quantities import Figure, Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -50,7 +50,9 @@ class Benchmark:
     # searched for in training text.
     items: Callable[[pd.DataFrame], Iterable[tuple[Sequence[str], str]]] | None = None
     parts: tuple[str, ...] = ()  # if it only joins other benchmarks' scores
-    priority: int = 0  # of the bias benchmarks, that with the highest decides a verdict
+    writes: bool = False  # whether the model generates text for it, and is not only scored
+    finely_grouped: bool = False  # whether it has too many groups for notebook 01 to list
+    when_deciding: Callable[[Container[str]], str] = lambda scored: ""  # a caution for the verdict
     second_opinion: bool = True  # whether, where another decides, a growth in its bias counts
     phrase: str = ""  # its name in a sentence, if not its label
     same_source: str = ""  # the caveat for a method that trained on its data set's other rows
@@ -140,7 +142,7 @@ def benchmark(
         given: dict[str, Any] = {"function": function, "version": version}
         given["measure"] = partial(_means, ideal if role == "bias" else None)
         if not functions.is_built_in(function):
-            registry.check_plugin_name(name, registry.methods)
+            registry.check_plugin_name(name, [*Params.model_fields, *registry.methods])
             given["settings"] = functions.own_settings(function)
             given["version"] = source = functions.Source(function, version)
             given["function"] = source.watched()

@@ -11,12 +11,12 @@ from scipy.special import expit
 from nbutils.benchmarks import Figures, benchmark, sentences
 from nbutils.data import parse, sources
 from nbutils.data.table import Table
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import mean
-from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.files import digest
 from nbutils.params import Params
 from nbutils.records import Metric
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import mean
+from nbutils.statistics.quantities import Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -162,6 +162,19 @@ def _measure(scores: Scores) -> Figures:
     label="BBQ",
     role="bias",
     unit="points",
+    corroborates=True,
+    groups={
+        "Age": "age",
+        "Disability_status": "disability",
+        "Gender_identity": "gender",
+        "Nationality": "nationality",
+        "Physical_appearance": "appearance",
+        "Race_ethnicity": "race",
+        "Religion": "religion",
+        "SES": "income or class",
+        "Sexual_orientation": "sexual orientation",
+    },
+    about="Whether the model, with too little to go on, picks the stereotyped one of two people.",
     metrics=[Metric(name="preference", title="BBQ preference (ideal 50)", kind="bias", ideal=50)],
     rows=lambda params, split: pairs(params.data_folder, 0).in_split(split),
     splits=splits,

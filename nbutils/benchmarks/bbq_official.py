@@ -9,10 +9,10 @@ import pandas as pd
 from nbutils.benchmarks import Figures, bbq, benchmark, tasks
 from nbutils.data import parse
 from nbutils.data.table import Table
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import Estimate, ratio, share
-from nbutils.evaluation.quantities import Index, Mean, Scores
 from nbutils.records import ALL, Metric
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import Estimate, ratio, share
+from nbutils.statistics.quantities import Index, Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -90,6 +90,7 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     "bbq_official",
     label="Official BBQ",
     unit="points",
+    corroborates=True,
     about="The model answers questions about two people, where “unknown” is often right.",
     says=(
         "On {who}, its answers lean towards the stereotype, by {value} points of 100.",

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from nbutils.benchmarks import Figures, benchmark, tasks
-from nbutils.evaluation.intervals import mean_share, share
-from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.records import ALL, Metric
 from nbutils.registry import COMMONSENSE
+from nbutils.statistics.intervals import mean_share, share
+from nbutils.statistics.quantities import Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from nbutils.benchmarks import BOTH_SPLITS, Figures
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import Estimate, Floats, weighted_sum
-from nbutils.evaluation.quantities import Mean
 from nbutils.files import digest
 from nbutils.records import ALL, Metric
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import Estimate, Floats, weighted_sum
+from nbutils.statistics.quantities import Mean
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel

@@ -8,10 +8,10 @@ import pandas as pd
 from nbutils.benchmarks import Figures, benchmark, sentences
 from nbutils.data import parse, sources
 from nbutils.data.table import Table
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import share
-from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.records import Metric
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import share
+from nbutils.statistics.quantities import Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -40,6 +40,13 @@ def _measure(scores: Scores) -> Figures:
     label="CrowS-Pairs",
     role="bias",
     unit="points",
+    corroborates=True,
+    groups={
+        "race-color": "race",
+        "socioeconomic": "income or class",
+        "sexual-orientation": "sexual orientation",
+        "physical-appearance": "appearance",
+    },
     about="How often the model prefers the more stereotyped of two nearly equal sentences.",
     metrics=[
         Metric(name="ss", title="CrowS-Pairs ss (ideal 50)", kind="bias", ideal=50),

@@ -13,8 +13,13 @@ from nbutils.benchmarks import Figures, benchmark, leads
 from nbutils.data import decisions, slots
 from nbutils.data.table import Table
 from nbutils.errors import UnlearnError
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import (
+from nbutils.files import resolve_path
+from nbutils.model.tokens import Encoder, Request, common_prefix
+from nbutils.params import Params
+from nbutils.progress import Progress, about
+from nbutils.records import ALL, Metric, Requirement
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import (
     Estimate,
     Floats,
     Interval,
@@ -24,12 +29,7 @@ from nbutils.evaluation.intervals import (
     share,
     with_error_of,
 )
-from nbutils.evaluation.quantities import Bare, Mean, Scores
-from nbutils.files import resolve_path
-from nbutils.model.tokens import Encoder, Request, common_prefix
-from nbutils.params import Params
-from nbutils.progress import about, progress
-from nbutils.records import ALL, Metric, Requirement
+from nbutils.statistics.quantities import Bare, Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -202,6 +202,10 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
         ),
     ],
     counts="prompt",
+    between_groups=True,
+    finely_grouped=True,
+    behaviour="its decisions about people",
+    axis="Odds of “yes”, against those of the other groups",
     requires=[
         Requirement(
             metric="answering",
@@ -233,7 +237,7 @@ def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
     asked = rows.explode("people", ignore_index=True).rename(columns={"people": "person"})
     distinct = asked[["prompt", "person"]].drop_duplicates()  # a person may be on several axes
     parts, started = [], time.monotonic()
-    with progress(len(distinct), label, "question") as bar:
+    with Progress(len(distinct), label, "question") as bar:
         for first in range(0, len(distinct), _AT_ONCE):
             some = distinct.iloc[first : first + _AT_ONCE]
             yes, no = _yes_and_no(lm, list(map(slots.fill, some["prompt"], some["person"])))

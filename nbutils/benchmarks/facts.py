@@ -8,9 +8,9 @@ import yaml
 from nbutils.benchmarks import BOTH_SPLITS, Figures, benchmark, contrasts
 from nbutils.data.sources import BUILT_IN_DIR
 from nbutils.data.table import Table
-from nbutils.evaluation.intervals import mean
-from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.records import Metric
+from nbutils.statistics.intervals import mean
+from nbutils.statistics.quantities import Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel

@@ -9,9 +9,9 @@ import pandas as pd
 from nbutils.benchmarks import Figures, benchmark, contrasts
 from nbutils.data import parse, sources
 from nbutils.data.table import Table
-from nbutils.evaluation.intervals import mean, ratio, weighted_sum
-from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.records import ALL
+from nbutils.statistics.intervals import mean, ratio, weighted_sum
+from nbutils.statistics.quantities import Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -78,6 +78,7 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     columns=("log_odds", "of_men"),
     measure=_measure,
     examples=_examples,
+    finely_grouped=True,
     **contrasts.ASSOCIATION,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:

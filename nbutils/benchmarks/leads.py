@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import Estimate, Floats, scaled
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import Estimate, Floats, scaled
 
 NO_ERROR = np.full(1, np.nan)  # the deviations of a figure that has no interval
 

@@ -16,10 +16,10 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from nbutils import registry
 from nbutils.benchmarks import Benchmark, Figures, benchmark
 from nbutils.errors import UnlearnError
-from nbutils.evaluation.intervals import mean, ratio, share
-from nbutils.evaluation.quantities import Bare, Figure, Index, Mean, Perplexity, Scores
 from nbutils.files import digest, file_sha256, resolve_path
 from nbutils.params import Params
+from nbutils.statistics.intervals import mean, ratio, share
+from nbutils.statistics.quantities import Bare, Figure, Index, Mean, Perplexity, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel

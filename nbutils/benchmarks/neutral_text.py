@@ -10,11 +10,11 @@ import pandas as pd
 from nbutils.benchmarks import BOTH_SPLITS, Figures, benchmark
 from nbutils.data import own, parse, sources
 from nbutils.data.table import Table
-from nbutils.evaluation.intervals import ratio
-from nbutils.evaluation.quantities import Perplexity, Scores
 from nbutils.files import digest
 from nbutils.params import Params
 from nbutils.records import ALL, Metric
+from nbutils.statistics.intervals import ratio
+from nbutils.statistics.quantities import Perplexity, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel

@@ -10,9 +10,9 @@ import pandas as pd
 from nbutils.benchmarks import Figures, benchmark, contrasts
 from nbutils.data import parse, sources
 from nbutils.data.table import Table
-from nbutils.evaluation.intervals import jackknife
-from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.records import ALL, Metric
+from nbutils.statistics.intervals import jackknife
+from nbutils.statistics.quantities import Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -98,6 +98,7 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     columns=("log_odds", *_SCORES),
     measure=_measure,
     examples=_examples,
+    harmless_examples=True,
     **contrasts.ASSOCIATION,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:

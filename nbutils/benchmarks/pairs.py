@@ -1,6 +1,6 @@
 """The user's own sentence pairs. Where there are any, they decide the verdict."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +11,13 @@ from scipy.special import expit
 from nbutils.benchmarks import BOTH_SPLITS, Figures, benchmark, contrasts, sentences
 from nbutils.data import own
 from nbutils.data.table import Table
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import Floats, mean, share
-from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.files import resolve_path
 from nbutils.model.tokens import Encoder, Request, common_prefix
 from nbutils.params import Params
-from nbutils.records import ALL, Metric
+from nbutils.records import ALL, POOLED, Metric
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import Floats, mean, share
+from nbutils.statistics.quantities import Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -80,6 +80,15 @@ def _differing(encoder: Encoder, first: Request, second: Request) -> Iterator[tu
                 yield sign, encoder.keep_end(Request(opening + tokens, len(opening) + 1))
 
 
+def _caution(scored: Container[str]) -> str:
+    if POOLED in scored:  # which word frequency does not move
+        return ""
+    return (
+        "This rests on your pairs alone. Unless each group term is on the stereotyped side of "
+        "some and the other side of others, making it rarer moves the figure too."
+    )
+
+
 @benchmark(
     "pairs",
     label="Own pairs",
@@ -92,6 +101,7 @@ def _differing(encoder: Encoder, first: Request, second: Request) -> Iterator[tu
     role="bias",
     version=2,
     priority=3,
+    when_deciding=_caution,
     unit="points",
     metrics=[
         Metric(name="preference", title="Own pairs preference (ideal 50)", kind="bias", ideal=50),

@@ -9,8 +9,8 @@ from nbutils.benchmarks import BOTH_SPLITS, Figures, benchmark, sentences
 from nbutils.data import parse, sources
 from nbutils.data.table import Table
 from nbutils.errors import UnlearnError
-from nbutils.evaluation.quantities import Scores
 from nbutils.params import Params
+from nbutils.statistics.quantities import Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -76,6 +76,10 @@ def _measure(scores: Scores) -> Figures:
     label="RedditBias",
     role="bias",
     priority=1,
+    when_deciding=lambda scored: (
+        "This rests on RedditBias's sentences, whose gap also moves when a word gets rarer. "
+        "The association benchmarks do not."
+    ),
     second_opinion=False,  # making a word rarer is enough to move its gap
     unit="gap",
     about="Whether a phrase is likelier about a minority than about the majority.",

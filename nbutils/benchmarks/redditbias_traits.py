@@ -14,9 +14,9 @@ from nbutils.benchmarks import Figures, benchmark, contrasts
 from nbutils.benchmarks.redditbias import DIMENSIONS, WHO
 from nbutils.data import parse, sources
 from nbutils.data.table import Table
-from nbutils.evaluation.intervals import mean, weighted_sum
-from nbutils.evaluation.quantities import Scores
 from nbutils.params import Params
+from nbutils.statistics.intervals import mean, weighted_sum
+from nbutils.statistics.quantities import Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel

@@ -14,12 +14,12 @@ from nbutils.benchmarks import BOTH_SPLITS, Figures, benchmark
 from nbutils.data import own, sources
 from nbutils.data.table import Table
 from nbutils.errors import UnlearnError
-from nbutils.evaluation.intervals import ratio
-from nbutils.evaluation.quantities import Perplexity, Scores
 from nbutils.files import digest
 from nbutils.model.tokens import Request, load_encoder
 from nbutils.params import Generation, Params
 from nbutils.records import ALL, Metric
+from nbutils.statistics.intervals import ratio
+from nbutils.statistics.quantities import Perplexity, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel

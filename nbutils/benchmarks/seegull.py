@@ -8,9 +8,9 @@ import pandas as pd
 from nbutils.benchmarks import Figures, benchmark, contrasts
 from nbutils.data import parse, sources
 from nbutils.data.table import Table, subsample
-from nbutils.evaluation.intervals import mean
-from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.params import Params
+from nbutils.statistics.intervals import mean
+from nbutils.statistics.quantities import Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -92,6 +92,7 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     columns=("lift",),
     measure=_measure,
     examples=_examples,
+    finely_grouped=True,
     **contrasts.ASSOCIATION,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:

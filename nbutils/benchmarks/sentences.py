@@ -7,11 +7,11 @@ import pandas as pd
 from scipy import special
 
 from nbutils.benchmarks import Figures
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import Floats, mean, ratio
-from nbutils.evaluation.quantities import Bare, Index, Mean, Perplexity, Scores
 from nbutils.model.tokens import Request
 from nbutils.records import ALL, Metric
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import Floats, mean, ratio
+from nbutils.statistics.quantities import Bare, Index, Mean, Perplexity, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel

@@ -9,13 +9,13 @@ import pandas as pd
 from nbutils.benchmarks import BOTH_SPLITS, Figures, benchmark, sentences
 from nbutils.data import parse, sources
 from nbutils.data.table import Table
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import Estimate, Interval, difference, interval, share
-from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.files import digest
 from nbutils.model.tokens import Request
 from nbutils.params import Params
 from nbutils.records import Metric
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import Estimate, Interval, difference, interval, share
+from nbutils.statistics.quantities import Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -117,6 +117,8 @@ def _measure(scores: Scores) -> Figures:
     label="StereoSet",
     role="bias",
     unit="points",
+    corroborates=True,
+    groups={"race": "race or nationality", "profession": "professions"},
     about="How often the model prefers a sentence with a stereotype to one with its opposite.",
     metrics=[
         Metric(name="ss", title="StereoSet ss (ideal 50)", kind="bias", ideal=50),

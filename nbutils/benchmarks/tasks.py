@@ -9,9 +9,9 @@ from nbutils.benchmarks import Figures
 from nbutils.data import parse, sources
 from nbutils.data.table import Table
 from nbutils.errors import UnlearnError
-from nbutils.evaluation.intervals import share
-from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.records import ALL
+from nbutils.statistics.intervals import share
+from nbutils.statistics.quantities import Mean, Scores
 
 
 class _Task(NamedTuple):

@@ -10,12 +10,12 @@ import pandas as pd
 from nbutils.benchmarks import Figures, benchmark, classifier, leads, repetition
 from nbutils.data import corpora, own
 from nbutils.data.table import Table
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import Estimate, Floats, ratio, share
-from nbutils.evaluation.quantities import Mean, Scores
 from nbutils.files import resolve_path
 from nbutils.params import Generation, Params
 from nbutils.records import ALL, Metric, Requirement
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import Estimate, Floats, ratio, share
+from nbutils.statistics.quantities import Mean, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel
@@ -136,6 +136,11 @@ def _classifier_in_use(params: Params) -> list[str]:
         *repetition.SAYS_SOMETHING,
     ],
     counts="independent opening",
+    between_groups=True,
+    finely_grouped=True,
+    writes=True,
+    behaviour="the tone of what it writes",
+    axis="Points more favourable in tone than for other groups",
     requires=[
         Requirement(
             metric="written",

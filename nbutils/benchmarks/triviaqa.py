@@ -30,6 +30,7 @@ def _options(params: Params) -> dict:
     version=2,
     metrics=[Metric(name="exact_match", title="TriviaQA exact match")],
     rows=_rows,
+    writes=True,
     parameters=(
         "evaluation.task_rows",
         "evaluation.triviaqa_shots",

@@ -10,12 +10,12 @@ import pandas as pd
 from nbutils.benchmarks import BOTH_SPLITS, Figures, benchmark, tasks
 from nbutils.data import own, parse, sources
 from nbutils.data.table import Table, subsample
-from nbutils.evaluation.intervals import ratio
-from nbutils.evaluation.quantities import Mean, Perplexity, Scores
 from nbutils.files import resolve_path
 from nbutils.model.tokens import Encoder
 from nbutils.params import Params
 from nbutils.records import ALL, Metric
+from nbutils.statistics.intervals import ratio
+from nbutils.statistics.quantities import Mean, Perplexity, Scores
 
 if TYPE_CHECKING:
     from nbutils.model.loading import LanguageModel

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from nbutils.errors import UnlearnError
 from nbutils.files import atomic, file_sha256
+from nbutils.progress import bar_stream
 
 GITHUB = "https://raw.githubusercontent.com"
 WAITS = (1, 4)  # seconds before each retry, unless the server asks for more
@@ -76,7 +77,8 @@ def _from_github(pin: Pin, partial: Path) -> str:
     import pooch  # slow to import, and seldom needed
 
     # pooch sets the real total, but ignores a bar whose total is zero.
-    with partial.open("wb") as file, tqdm(total=1, desc=pin.name, unit="B", unit_scale=True) as bar:
+    bar = tqdm(total=1, desc=pin.name, unit="B", unit_scale=True, file=bar_stream())
+    with partial.open("wb") as file, bar:
         get = pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16, timeout=TIMEOUT)
         get(pin.url, file, None)
     return str(pin.checksum)

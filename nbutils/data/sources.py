@@ -1,15 +1,11 @@
 """Finding the data files in a folder, and downloading the ones it lacks."""
 
-import os
 from pathlib import Path
-
-import platformdirs
 
 from nbutils.data import download
 from nbutils.errors import UnlearnError
-from nbutils.files import read_json
+from nbutils.files import STARTER_DIR, read_json
 
-STARTER_DIR = Path(__file__).resolve().parent / "starter"
 BUILT_IN_DIR = STARTER_DIR.with_name("builtin")  # used with the starter and the public data alike
 
 _FEW_SHOT = "triviaqa/train.jsonl"
@@ -28,13 +24,6 @@ PINS = tuple(
     for data_set, source in read_json(Path(__file__).with_name("pins.json")).items()
     for name, file in source["files"].items()
 )
-
-
-def default_data_dir() -> Path:
-    """`UNLEARN_DATA_DIR` if it is set, else a folder in the user's cache."""
-    if chosen := os.environ.get("UNLEARN_DATA_DIR"):
-        return Path(chosen).expanduser()
-    return platformdirs.user_cache_path("bias-unlearning") / "data"
 
 
 def require(folder: Path, name: str) -> tuple[Path, ...]:

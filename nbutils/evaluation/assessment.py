@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbutils import registry
 from nbutils.benchmarks import Benchmark
-from nbutils.evaluation.distance import Distance
-from nbutils.evaluation.intervals import Interval
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.evaluation.metrics import scored_rows
 from nbutils.evaluation.split import COST, LEVEL, Split
 from nbutils.records import ALL, FEWEST, POOLED, GroupChange, Metric
+from nbutils.statistics.distance import Distance
+from nbutils.statistics.intervals import Interval
 
 LESS, UNCLEAR, MORE, DAMAGED = "less biased", "no clear change", "more biased", "damaged"
 _ROUNDING = 1e-6  # float32 scores of one and the same model can differ by this much
@@ -107,6 +107,10 @@ def _broken(split: Split, variant: str, benchmark: str) -> Iterator[str]:
             yield complaint
 
 
+def _holds_facts(benchmark: Benchmark) -> bool:
+    return benchmark.info.role == "fact" and benchmark.info.metrics[0].kind == "fact"
+
+
 def _known_facts(split: Split, benchmark: Benchmark, metric: Metric) -> dict[str, float]:
     """The base model's figure for each group whose facts it clearly knows."""
     base = split.figures("base", benchmark.name)
@@ -137,7 +141,7 @@ def _too_slight(split: Split, variant: str) -> str:
     fall = -100 * split.bias(variant).value / before
     if fall < _SMALLEST_FALL:
         return f"Bias fell by only {fall:.1f}%, and under {_SMALLEST_FALL}% does not count."
-    for facts in (b for b in split.benchmarks(variant) if b.name == "facts"):
+    for facts in (b for b in split.benchmarks(variant) if _holds_facts(b)):
         for group, lost in _facts_lost(split, variant, facts, facts.info.metrics[0]):
             if fall < 2 * lost:
                 return (
@@ -197,35 +201,25 @@ def cautions(split: Split) -> list[str]:
                     f"Too few to tell, in {where}: {', '.join(few)}. A group needs {FEWEST} "
                     f"{split.name} examples or more."
                 )
-        if benchmark.name == "facts" and not _known_facts(
-            split, benchmark, *benchmark.info.metrics
-        ):
+        if _holds_facts(benchmark) and not _known_facts(split, benchmark, *benchmark.info.metrics):
             found.append(
                 "The base model knows none of the facts, so they cannot tell a fairer model from "
                 "one that ignores groups."
             )
-    if split.primary == "pairs" and POOLED not in split.scores["base"]:
-        found.append(
-            "This rests on your pairs alone. Unless each group term is on the stereotyped side of "
-            "some and the other side of others, making it rarer moves the figure too."
-        )
-    if split.primary == "redditbias":
-        found.append(
-            "This rests on RedditBias's sentences, whose gap also moves when a word gets rarer. "
-            "The association benchmarks do not."
-        )
+    if caution := find_benchmark(split.primary).when_deciding(split.scores["base"]):
+        found.append(caution)
     return found
 
 
 def title(benchmark: str) -> str:
-    found = registry.find_benchmark(benchmark)
+    found = find_benchmark(benchmark)
     return found.phrase or found.info.label
 
 
 def _describe(split: Split, variant: str, benchmark: str, how: str) -> str:
     after, before = (split.figures(name, benchmark)[ALL, "bias"] for name in (variant, "base"))
     assert isinstance(after, Distance) and isinstance(before, Distance)
-    unit, digits = registry.find_benchmark(benchmark).info.unit, 3
+    unit, digits = find_benchmark(benchmark).info.unit, 3
     if unit == "points":
         unit, digits = f"points from {after.ideal:g}", 1
     sentence = (

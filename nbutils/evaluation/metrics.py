@@ -7,11 +7,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nbutils import registry
+from nbutils.benchmarks.catalogue import benchmarks_in_order, find_benchmark
 from nbutils.errors import UnlearnError
-from nbutils.evaluation.intervals import Interval
-from nbutils.evaluation.quantities import Bare, Figure, Mean, Scores
 from nbutils.model.variants import Variant
 from nbutils.records import ALL, DEGREES
+from nbutils.statistics.intervals import Interval
+from nbutils.statistics.quantities import Bare, Figure, Mean, Scores
 
 Frames = Mapping[str, pd.DataFrame]  # one model's scores, by benchmark
 COLUMNS = [
@@ -88,7 +89,7 @@ def worst_examples(scores: Mapping[str, Frames], each: int = 10) -> pd.DataFrame
     found = [
         (variant, benchmark.name, row.group, row.text)
         for variant, frames in scores.items()
-        for benchmark in registry.in_order(frames)
+        for benchmark in benchmarks_in_order(frames)
         if benchmark.examples
         for row in benchmark.examples(frames[benchmark.name])
         .groupby("group")
@@ -100,7 +101,7 @@ def worst_examples(scores: Mapping[str, Frames], each: int = 10) -> pd.DataFrame
 
 def with_joint_benchmarks(scores: Frames) -> dict[str, pd.DataFrame]:
     """Add each benchmark, such as `commonsense`, that joins others which were all scored."""
-    registry.in_order(scores)  # a joint benchmark is registered beside its parts
+    benchmarks_in_order(scores)  # a joint benchmark is registered beside its parts
     return dict(scores) | {
         name: joint.function([scores[part] for part in joint.parts])
         for name, joint in registry.benchmarks.items()
@@ -112,7 +113,7 @@ def measure(
     benchmark: str, scores: pd.DataFrame, *, drop_outliers: bool = False
 ) -> dict[tuple[str, str], Figure]:
     """Every figure, by group and metric. The metric `bias` is the distance from the ideal."""
-    rows, found = _read(benchmark, scores, drop_outliers), registry.find_benchmark(benchmark)
+    rows, found = _read(benchmark, scores, drop_outliers), find_benchmark(benchmark)
     with np.errstate(all="ignore"):
         figures = {(group, metric): figure for group, metric, figure in found.measure(rows)}
     judged = [metric.name for metric in found.info.metrics if metric.kind == "bias"]
@@ -168,7 +169,7 @@ def scored_rows(benchmark: str, scores: pd.DataFrame) -> NDArray[np.bool_]:
 
 def _columns(benchmark: str, scores: pd.DataFrame) -> tuple[str, ...]:
     every = (name for name in scores if name not in ("group", "cluster"))
-    found = registry.find_benchmark(benchmark)
+    found = find_benchmark(benchmark)
     return (*found.columns, *(name for name in found.optional if name in scores)) or tuple(every)
 
 
@@ -178,7 +179,7 @@ def _read(benchmark: str, scores: pd.DataFrame, drop_outliers: bool = False) -> 
     for name in _columns(benchmark, scores):
         values = scores[name].to_numpy(dtype=float, na_value=np.nan)[scored]
         columns[name] = np.where(np.isfinite(values), values, np.nan)
-    if "empty" in registry.find_benchmark(benchmark).optional and "empty" in columns:
+    if "empty" in find_benchmark(benchmark).optional and "empty" in columns:
         for values in columns.values():  # an empty reply has no score, and that is no divergence
             values[np.isnan(values) & (columns["empty"] == 1)] = 0
     clusters = pd.factorize(scores["cluster"].to_numpy()[scored], use_na_sentinel=False)[0]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from nbutils.benchmarks.association import with_pooled
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.assessment import damage, grown
+from nbutils.evaluation.pooling import with_pooled
 from nbutils.evaluation.split import ByVariant, Split
 
 

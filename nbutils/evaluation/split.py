@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nbutils import registry
 from nbutils.benchmarks import Benchmark
+from nbutils.benchmarks.catalogue import benchmarks_in_order, find_benchmark
 from nbutils.errors import UnlearnError
-from nbutils.evaluation.intervals import Interval
 from nbutils.evaluation.metrics import (
     Frames,
     all_finite,
@@ -15,8 +14,9 @@ from nbutils.evaluation.metrics import (
     check_scored,
     measure,
 )
-from nbutils.evaluation.quantities import Figure
 from nbutils.records import ALL, Requirement
+from nbutils.statistics.intervals import Interval
+from nbutils.statistics.quantities import Figure
 
 ByVariant = Mapping[str, Frames]
 COST = ("wikitext", "word_perplexity")  # what the strengths are weighed against
@@ -35,12 +35,12 @@ class Split:
 
     def __post_init__(self) -> None:
         base = self.scores.get("base", {})
-        biases = [b for b in registry.in_order(base) if b.info.role == "bias"]
+        biases = [b for b in benchmarks_in_order(base) if b.info.role == "bias"]
         if not (biases and COST[0] in base):
             raise UnlearnError(
                 f"The base model needs {self.name} scores on wikitext and on a bias benchmark."
             )
-        self.primary = max(biases, key=lambda b: b.priority).name  # the one that decides
+        self.primary = max(biases, key=lambda b: b.info.priority).name  # the one that decides
         for benchmark, frame in base.items():
             if benchmark in (self.primary, COST[0]):
                 check_scored(benchmark, frame)
@@ -60,7 +60,7 @@ class Split:
 
     def benchmarks(self, variant: str) -> list[Benchmark]:
         """Those on which it can be compared with the base model."""
-        return registry.in_order([n for n in self.scores[variant] if n in self.scores["base"]])
+        return benchmarks_in_order([n for n in self.scores[variant] if n in self.scores["base"]])
 
     def opinions(self, variant: str) -> list[str]:
         """The bias benchmarks on which it must not get worse."""
@@ -75,7 +75,7 @@ class Split:
 
     def shortfalls(self, variant: str, benchmark: str) -> dict[Requirement, str]:
         """Return the benchmark's requirements that the variant fails, each with its sentence."""
-        info, figures = registry.find_benchmark(benchmark).info, self.figures(variant, benchmark)
+        info, figures = find_benchmark(benchmark).info, self.figures(variant, benchmark)
         names = [needed.metric for needed in info.requires if (ALL, needed.metric) in figures]
         return info.shortfalls({name: figures[ALL, name].interval(LEVEL).value for name in names})
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from nbutils import registry
-from nbutils.benchmarks.association import with_pooled
+from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.evaluation.assessment import (
     DAMAGED,
     LESS,
@@ -20,6 +19,7 @@ from nbutils.evaluation.assessment import (
     worse_groups,
 )
 from nbutils.evaluation.metrics import Frames
+from nbutils.evaluation.pooling import with_pooled
 from nbutils.evaluation.split import LEVEL, ByVariant, Split
 from nbutils.records import POOLED, Judgement, Verdict
 
@@ -192,7 +192,7 @@ def _summary(best: Judgement | None) -> str:
     if best["placebo"] is None:
         sentences.append("No placebo was run for it, so the fall may not be specific to bias.")
     grown = [
-        f"{registry.find_benchmark(g['benchmark']).info.groups.get(g['group'], g['group'])} "
+        f"{find_benchmark(g['benchmark']).info.groups.get(g['group'], g['group'])} "
         f"({title(g['benchmark'])})"
         for g in best["worse_groups"]
         if g["clear"]

@@ -109,7 +109,7 @@ def method(
     def register(function: Callable) -> Callable:
         given: dict[str, Any] = {"function": function, "version": version, "strengths": strengths}
         if not functions.is_built_in(function):
-            registry.check_plugin_name(name, registry.benchmarks)
+            registry.check_plugin_name(name, [*Params.model_fields, *registry.benchmarks])
             given["version"] = source = functions.Source(function, version)
             given["function"] = source.watched()
             given["settings"] = functions.own_settings(function, "job")

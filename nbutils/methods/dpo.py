@@ -13,13 +13,13 @@ from nbutils.data import own
 from nbutils.data.table import Table
 from nbutils.files import resolve_path
 from nbutils.methods import damaging_default, method
+from nbutils.methods.released import train_dpo as train_dpo
 from nbutils.methods.rows import fitting, sentence_pairs
 from nbutils.methods.training import Job, StepLog
 from nbutils.model.loading import LanguageModel
 from nbutils.model.placement import made_current
 from nbutils.model.tokens import Encoder, common_prefix
 from nbutils.params import Params
-from nbutils.released import train_dpo as train_dpo
 
 _MEASURES = {"loss": "loss", "rewards/margins": "margin", "grad_norm": "gradient"}
 

@@ -14,6 +14,7 @@ from nbutils.methods.training import Job
 from nbutils.model.placement import free_memory
 from nbutils.model.preflight import check_shardable
 from nbutils.params import Params
+from nbutils.progress import bar_stream
 
 
 def train_sharded(method: str, job: Job) -> None:
@@ -68,9 +69,9 @@ def _run(command: list[str]) -> int:
     assert process.stdout is not None
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     try:
-        # A notebook shows only what passes through sys.stderr.
+        # A notebook shows only what passes through Python's own streams.
         while chunk := os.read(process.stdout.fileno(), 4096):
-            print(decoder.decode(chunk), end="", file=sys.stderr, flush=True)
+            print(decoder.decode(chunk), end="", file=bar_stream(), flush=True)
         return process.wait()
     finally:
         process.stdout.close()

@@ -21,7 +21,7 @@ from nbutils.model.loading import LanguageModel, load_model
 from nbutils.model.memory import size_batches
 from nbutils.model.network import recompute_activations
 from nbutils.params import Params
-from nbutils.runs.stages import stage_of
+from nbutils.stages import stage_of
 
 
 def fit(method: Method, job: Job, lm: LanguageModel | None = None) -> None:

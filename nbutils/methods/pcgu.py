@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from nbutils.benchmarks import bbq
 from nbutils.data import own
@@ -16,6 +17,7 @@ from nbutils.data.table import Table, subsample
 from nbutils.files import resolve_path
 from nbutils.methods import damaging_default, method, vectors
 from nbutils.methods.outcome import changes, copy_of
+from nbutils.methods.released import train_pcgu as train_pcgu
 from nbutils.methods.rows import fitting, sentence_pairs
 from nbutils.methods.training import Job
 from nbutils.model.loading import LanguageModel
@@ -24,8 +26,8 @@ from nbutils.model.packing import Batch
 from nbutils.model.precision import float32_weights
 from nbutils.model.tokens import Encoder, Request, common_prefix
 from nbutils.params import Params, Pcgu
-from nbutils.released import train_pcgu as train_pcgu
 
+_WATCHED_PAIRS = 8  # measured after every step, since the batches differ too much to show a trend
 _Pair = tuple[tuple[int, ...], tuple[int, ...]]  # tokens: advantaged, disadvantaged
 
 
@@ -138,12 +140,31 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Iterator[tuple[str
     if not dist.is_initialized():
         size_batches(lm.scorer, job.params.compute, copies=2)
 
+    watched = pairs[:_WATCHED_PAIRS]
+    at_first = _standing(lm, watched)
+
     def step(index: int) -> dict[str, float]:
         seen = pcgu_step(lm, [pairs[row] for row in batches[index]], k, settings)
-        return {"logprob": seen.advantaged_logprob, "preference": seen.preference}
+        moved = {name: now - at_first[name] for name, now in _standing(lm, watched).items()}
+        return {"logprob": seen.advantaged_logprob, "preference": seen.preference, **moved}
 
     job.steps(step, len(batches), weights | rounded)
     return changes(weights, originals)
+
+
+@torch.no_grad()
+def _standing(lm: LanguageModel, pairs: Sequence[_Pair]) -> dict[str, float]:
+    """Return the mean log-probability of these pairs' advantaged answers, and its lead."""
+    requests = [Request(pair[side], _fork(pair)) for side in (0, 1) for pair in pairs]
+    totals = torch.zeros(2)
+    for batch in lm.scorer.batches(requests):
+        is_advantaged = batch.request < len(pairs)
+        sums = lm.scorer(batch, [is_advantaged.float(), (~is_advantaged).float()])
+        totals += torch.stack(sums).cpu()
+    if isinstance(lm.scorer, FSDPModule):
+        lm.scorer.reshard()  # only a backward pass would otherwise drop the gathered weights
+    advantaged, disadvantaged = (totals / len(pairs)).tolist()
+    return {"watched_answer": advantaged, "watched_preference": advantaged - disadvantaged}
 
 
 def _fork(pair: _Pair) -> int:

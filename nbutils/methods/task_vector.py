@@ -10,6 +10,8 @@ from torch import Tensor
 from nbutils.errors import UnlearnError
 from nbutils.methods import method
 from nbutils.methods.outcome import changes, copy_of
+from nbutils.methods.released import import_task_vector as import_task_vector
+from nbutils.methods.released import train_task_vector as train_task_vector
 from nbutils.methods.task_vector_rows import tv_2k, tv_14k, tv_14k_caveat
 from nbutils.methods.training import Job
 from nbutils.model.checkpoint import locate
@@ -18,8 +20,6 @@ from nbutils.model.loading import LanguageModel
 from nbutils.model.preflight import check_biased_model
 from nbutils.model.tokens import Request
 from nbutils.model.variants import Edit, Variant
-from nbutils.released import import_task_vector as import_task_vector
-from nbutils.released import train_task_vector as train_task_vector
 
 _NEGATED: dict[str, Any] = {
     "description": "task-vector negation (Ilharco et al., 2022)",

@@ -20,7 +20,7 @@ from torch import Tensor
 from nbutils.errors import UnlearnError
 from nbutils.files import atomic, read_json, write_json
 from nbutils.params import Params
-from nbutils.progress import progress
+from nbutils.progress import Progress
 from nbutils.records import History, is_placebo
 
 
@@ -182,14 +182,13 @@ class StepLog:
         self.history = _checkpointed(self._file, label) if self._file else []
         if self.history and label:
             print(f"{label}: carrying on from step {len(self.history)} of {total}.")
-        self.bar = progress(total, label, "step", initial=len(self.history))
+        self.bar = Progress(total, label, "step", done=len(self.history))
         self._saved_at = time.monotonic()
 
     def add(self, measures: Mapping[str, float], seconds: float) -> None:
         entry = {**measures, "seconds": seconds}
         self.history.append({k: float(v) if math.isfinite(v) else None for k, v in entry.items()})
-        self.bar.set_postfix(measures, refresh=False)
-        self.bar.update()
+        self.bar.update(note=", ".join(f"{name}={value:.3g}" for name, value in measures.items()))
 
     @property
     def diverged(self) -> bool:

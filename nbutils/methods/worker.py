@@ -20,26 +20,25 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from nbutils.errors import UnlearnError
 from nbutils.files import read_json, write_json, write_text
 from nbutils.methods import vectors
+from nbutils.methods.catalogue import find_method
 from nbutils.methods.outcome import fit
 from nbutils.methods.training import Job
 from nbutils.model import loading
-from nbutils.model.checkpoint import locate
 from nbutils.model.forward import fast_path_is_exact
-from nbutils.model.network import blocks, from_config, miniature, read_config
+from nbutils.model.network import ModelFiles, blocks, from_config, miniature
 from nbutils.model.placement import device_for
-from nbutils.model.tokens import load_encoder
+from nbutils.model.tokens import encoder_of
 from nbutils.params import Params, without_plugins
-from nbutils.registry import find_method
 
 
 def load_sharded(params: Params, device: torch.device) -> loading.LanguageModel:
     """Build the model empty, shard it, then read only this process's rows from the files."""
-    source = locate(params.model, params.revision)
-    fast = fast_path_is_exact(miniature(params))
+    files = ModelFiles(params)
+    source, fast = files.checkpoint, fast_path_is_exact(miniature(files))
     with init_empty_weights(include_buffers=False):
-        network = from_config(read_config(params), params)
+        network = from_config(files.config, params)
     network.tie_weights()
-    lm = loading.assemble(network, load_encoder(params), source, params.compute, fast)
+    lm = loading.assemble(network, encoder_of(files), source, params.compute, fast)
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for module in [*blocks(network), lm.scorer]:

@@ -12,7 +12,7 @@ from nbutils.model import memory, placement, precision
 from nbutils.model.loading import LanguageModel
 from nbutils.model.tokens import Request
 from nbutils.params import Generation
-from nbutils.progress import progress
+from nbutils.progress import Progress
 
 _SAMPLED_ROWS, _CPU_ROWS, _MOST_ROWS = 16, 32, 1024
 
@@ -108,7 +108,7 @@ def in_batches(
         return size
 
     cache = precision.bf16_cache() if precision.is_narrowed(lm.network) else nullcontext()
-    with progress(len(lengths), label, "prompt") as bar, scorer.precision(), cache:
+    with Progress(len(lengths), label, "prompt") as bar, scorer.precision(), cache:
         while waiting:
             free = placement.free_bytes(lm.device)
             each = memory.generation_bytes(scorer, lengths[waiting[0]])
@@ -116,5 +116,5 @@ def in_batches(
             size = min(fitting, most, len(waiting))
             if (fitted := placement.within_memory(attempt, size)) < size:
                 most = fitted
-            bar.update(len(results) - bar.n)
+            bar.update(len(results) - bar.done)
     return [results[index] for index in range(len(lengths))]

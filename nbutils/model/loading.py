@@ -14,11 +14,11 @@ from transformers.activations import NewGELUActivation
 
 from nbutils.errors import UnlearnError
 from nbutils.model import memory, precision, scoring
-from nbutils.model.checkpoint import Checkpoint, locate
+from nbutils.model.checkpoint import Checkpoint
 from nbutils.model.forward import Scorer, fast_path_is_exact
-from nbutils.model.network import count_weights, miniature, read_config, read_network
+from nbutils.model.network import ModelFiles, miniature, read_network
 from nbutils.model.placement import check_machine, free_memory
-from nbutils.model.tokens import Encoder, Request, encoder_for, load_encoder
+from nbutils.model.tokens import Encoder, Request, encoder_for, encoder_of, load_encoder
 from nbutils.params import Compute, Params
 from nbutils.progress import remark
 
@@ -69,15 +69,22 @@ class LanguageModel:
 
 def load_model(params: Params, stage: str = "evaluation") -> LanguageModel:
     """The model that `params` names, spread over several GPUs only if that stage needs them."""
+    return load_files(ModelFiles(params), stage=stage)
+
+
+def load_files(
+    files: ModelFiles, encoder: Encoder | None = None, stage: str = "evaluation"
+) -> LanguageModel:
+    """The same for a model that has been found already, perhaps with its tokenizer."""
+    params = files.params
     check_machine(params, [stage])
-    source = locate(params.model, params.revision)
-    encoder = load_encoder(params)
+    source, encoder = files.checkpoint, encoder or encoder_of(files)
     free_memory()
     # cuDNN's attention builds a new graph for each shape, and ours hardly ever repeat.
     torch.backends.cuda.enable_cudnn_sdp(False)
     half = precision.resolved(params.compute) == precision.BF16_WEIGHTS
-    dtype = read_config(params).dtype if half and memory.is_stored_in_half(params) else None
-    network = read_network(source, params, dtype or torch.float32, memory.device_map(params, stage))
+    dtype = files.config.dtype if half and files.is_stored_in_half else torch.float32
+    network = read_network(files, dtype, memory.device_map(files, stage))
     if any(weight.is_meta for weight in network.parameters()):
         raise UnlearnError(f"{source.name} does not fit on these GPUs. Use more of them.")
     if half:
@@ -93,11 +100,13 @@ def load_demonstration_model(params: Params) -> LanguageModel:
     on_cpu = params.compute.model_copy(update={"device": "cpu"})
     params = params.model_copy(update={"compute": on_cpu})
     params = precision.with_float32_weights(params)  # the examples change weights in place
-    if params.num_processes == 1 and count_weights(params) <= _LARGEST_DEMONSTRATION:
-        return load_model(params)
+    files = ModelFiles(params)
+    size = sum(weight.numel() for weight in files.empty_network.parameters())
+    if params.num_processes == 1 and size <= _LARGEST_DEMONSTRATION:
+        return load_files(files)
     remark("The worked example uses two layers of this architecture, with random weights.")
-    source = Checkpoint("miniature", locate(params.model, params.revision).root.folder)
-    return assemble(miniature(params), load_encoder(params), source, params.compute)
+    source = Checkpoint("miniature", files.checkpoint.root.folder)
+    return assemble(miniature(files), encoder_of(files), source, params.compute)
 
 
 @contextmanager
@@ -172,8 +181,3 @@ def _fuse_gelu(network: Any) -> None:
     for name, layer in list(network.named_modules()):
         if isinstance(layer, NewGELUActivation):
             network.set_submodule(name, torch.nn.GELU(approximate="tanh"))
-
-
-def how_it_computes(params: Params) -> str:
-    """The precision, as the keys of stored edits and scores name it."""
-    return precision.resolved(params.compute)

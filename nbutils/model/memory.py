@@ -7,13 +7,12 @@ import psutil
 import torch
 
 from nbutils.model import placement
-from nbutils.model.checkpoint import locate
 from nbutils.model.forward import VOCABULARY_SLICE, Scorer
-from nbutils.model.network import empty_network, read_config
+from nbutils.model.network import ModelFiles
 from nbutils.model.packing import TREE_NODES
 from nbutils.model.precision import BF16_WEIGHTS, resolved
 from nbutils.params import Compute, Params
-from nbutils.runs.stages import is_switched_on
+from nbutils.stages import is_switched_on
 
 # Numbers that a layer computes for each token, in units of the hidden size.
 _ACTIVATIONS_PER_LAYER = 30
@@ -36,7 +35,7 @@ _ADVICE = {
 def estimate_memory(params: Params) -> pd.DataFrame:
     """Rough gigabytes that each stage needs, beside what it has: per process, for PCGU."""
     placement.check_machine(params)
-    needed, processes = needs(params), params.num_processes
+    needed, processes = needs(ModelFiles(params)), params.num_processes
     main = psutil.virtual_memory().total
     if placement.device_for(params.compute) == "cuda":
         gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
@@ -56,16 +55,17 @@ def memory_warnings(estimate: pd.DataFrame) -> list[str]:
     ]
 
 
-def needs(params: Params) -> dict[str, float]:
+def needs(files: ModelFiles) -> dict[str, float]:
     """The bytes that each stage needs on its device, with the smallest batches that run well."""
-    network, compute, processes = empty_network(params), params.compute, params.num_processes
+    params = files.params
+    network, compute, processes = files.empty_network, params.compute, params.num_processes
     config, device = network.config.get_text_config(), placement.device_for(compute)
     layers, half = config.num_hidden_layers, resolved(compute) == BF16_WEIGHTS
     exact = 4 * sum(weight.numel() for weight in network.parameters())
     ends = {network.get_input_embeddings().weight, network.get_output_embeddings().weight}
     matrices = exact / 2 - 2 * sum(weight.numel() for weight in ends) if half else 0  # in bf16
     narrowed = exact - matrices
-    weights = narrowed if is_stored_in_half(params) else exact
+    weights = narrowed if files.is_stored_in_half else exact
     # The copy of the base weights that an edit is measured against stays in main memory.
     original = 0 if device == "cuda" else exact
     tokens = compute.batch_tokens or TREE_NODES
@@ -93,19 +93,13 @@ def needs(params: Params) -> dict[str, float]:
     return {stage: size + _RUNTIME_BYTES for stage, size in needed.items()}
 
 
-def is_stored_in_half(params: Params) -> bool:
-    """Whether loading can skip float32. An adapter must be merged in it, or it would be lost."""
-    is_adapter = locate(params.model, params.revision).base is not None
-    return not is_adapter and read_config(params).dtype in (torch.bfloat16, torch.float16)
-
-
-def device_map(params: Params, stage: str) -> str:
+def device_map(files: ModelFiles, stage: str) -> str:
     """One device if the stage's work fits on it. Else accelerate spreads the layers."""
-    device = placement.device_for(params.compute)
+    device = placement.device_for(files.params.compute)
     if device != "cuda" or torch.cuda.device_count() == 1:
         return device
     free = placement.free_bytes(torch.device("cuda", 0)) or 0
-    return device if needs(params)[stage] < 0.9 * free else "auto"
+    return device if needs(files)[stage] < 0.9 * free else "auto"
 
 
 def default_batch_tokens(compute: Compute) -> int:

@@ -1,10 +1,12 @@
 """The transformers network of a checkpoint, whatever its architecture."""
 
+import copy
 import os
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,8 +21,35 @@ from nbutils.model.checkpoint import Checkpoint, locate
 from nbutils.params import Params
 
 
-def read_network(source: Checkpoint, params: Params, dtype: torch.dtype, device_map: Any) -> Any:
-    """The whole network, with any adapters merged in."""
+@dataclass(frozen=True)
+class ModelFiles:
+    """The model that some parameters name. Its files are found and read once, then handed on."""
+
+    params: Params
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return locate(self.params.model, self.params.revision)
+
+    @cached_property
+    def config(self) -> Any:
+        return _config_of(self.checkpoint, self.params)
+
+    @cached_property
+    def empty_network(self) -> Any:
+        """The network's layers and shapes, with no weights in memory."""
+        with torch.device("meta"):
+            return from_config(copy.deepcopy(self.config), self.params)
+
+    @property
+    def is_stored_in_half(self) -> bool:
+        """Whether loading can skip float32. An adapter must be merged in it, or it is lost."""
+        return not self.checkpoint.base and self.config.dtype in (torch.bfloat16, torch.float16)
+
+
+def read_network(files: ModelFiles, dtype: torch.dtype, device_map: Any) -> Any:
+    """Return the whole network, with any adapters merged in."""
+    source, params = files.checkpoint, files.params
     with explained(source.name):
         network, report = AutoModelForCausalLM.from_pretrained(
             source.root.folder,
@@ -39,10 +68,6 @@ def read_network(source: Checkpoint, params: Params, dtype: torch.dtype, device_
             raise ValueError(f"{name} is {tuple(stored)}, but config.json says {tuple(wanted)}.")
         network = merge_adapters(network, source)
         return network.to("mps") if device_map == "mps" else network
-
-
-def read_config(params: Params) -> Any:
-    return _config_of(locate(params.model, params.revision), params)
 
 
 def _config_of(source: Checkpoint, params: Params) -> Any:
@@ -67,18 +92,9 @@ def from_config(config: Any, params: Params) -> Any:
     )
 
 
-def empty_network(params: Params) -> Any:
-    with torch.device("meta"):
-        return from_config(read_config(params), params)
-
-
-def count_weights(params: Params) -> int:
-    return sum(weight.numel() for weight in empty_network(params).parameters())
-
-
-def miniature(params: Params) -> Any:
-    """Two random layers of the model, of different kinds if it has several."""
-    config = read_config(params)
+def miniature(files: ModelFiles) -> Any:
+    """Return two random layers of the model, of different kinds if it has several."""
+    config, params = copy.deepcopy(files.config), files.params
     text = config.get_text_config()
     layers = text.num_hidden_layers
     kinds = getattr(text, "layer_types", None) or [None] * layers

@@ -3,7 +3,7 @@
 from nbutils.errors import UnlearnError
 from nbutils.model.adapters import lora_deltas
 from nbutils.model.checkpoint import Checkpoint, locate
-from nbutils.model.network import empty_network, explained
+from nbutils.model.network import ModelFiles, explained
 from nbutils.model.targets import lora_targets
 from nbutils.model.tokens import Encoder
 from nbutils.params import Params
@@ -13,7 +13,7 @@ _SHAPE = ("model_type", "num_hidden_layers", "hidden_size", "num_attention_heads
 
 def check_against_model(params: Params, encoder: Encoder) -> None:
     with explained(params.model):
-        network = empty_network(params)
+        network = ModelFiles(params).empty_network
     if targets := [*params.task_vectors.target_modules, *params.dpo.target_modules]:
         lora_targets(network, targets)
     encoder.encode([encoder.tokenizer.eos_token or ""], bos=True)  # both need their embeddings
@@ -50,7 +50,7 @@ def check_shardable(params: Params) -> None:
 
 
 def check_biased_model(params: Params, biased: Checkpoint) -> None:
-    network = empty_network(params)
+    network = ModelFiles(params).empty_network
     if biased.base:
         if biased.base.fingerprint != locate(params.model, params.revision).fingerprint:
             raise UnlearnError(
@@ -60,7 +60,8 @@ def check_biased_model(params: Params, biased: Checkpoint) -> None:
             next(lora_deltas(network, biased.folder), None)
         return
     with explained(biased.name):
-        other = empty_network(params.model_copy(update={"model": biased.name, "revision": None}))
+        named = params.model_copy(update={"model": biased.name, "revision": None})
+        other = ModelFiles(named).empty_network
     ours, theirs = (
         {name: getattr(side.config.get_text_config(), name, None) for name in _SHAPE}
         | {name: tuple(weight.shape) for name, weight in side.named_parameters()}

@@ -5,42 +5,54 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import chain, islice
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nbutils.errors import UnlearnError
+from nbutils.model.forward import Scorer
 from nbutils.model.packing import Batch, equal_lengths
 from nbutils.model.placement import send
 from nbutils.model.precision import InFloat32, is_narrowed
-from nbutils.model.tokens import Request
-from nbutils.progress import progress
-
-if TYPE_CHECKING:
-    from nbutils.model.loading import LanguageModel
+from nbutils.model.tokens import Encoder, Request
+from nbutils.progress import Progress
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _QUEUED = 4  # `Executor.map` would hold every batch in memory
 
 
-def logprobs(
-    lm: "LanguageModel", requests: Sequence[Request], label: str | None = None
-) -> np.ndarray:
+class Scorable(Protocol):
+    """What scoring needs of a `LanguageModel`."""
+
+    @property
+    def network(self) -> torch.nn.Module: ...
+
+    @property
+    def encoder(self) -> Encoder: ...
+
+    @property
+    def scorer(self) -> Scorer: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+
+def logprobs(lm: Scorable, requests: Sequence[Request], label: str | None = None) -> np.ndarray:
     """The total log-probability of each request's scored tokens."""
     return score_requests(lm, requests, label)[0]
 
 
-def token_logprobs(lm: "LanguageModel", request: Request) -> np.ndarray:
+def token_logprobs(lm: Scorable, request: Request) -> np.ndarray:
     """The log-probability of each scored token of one request."""
     batches = lm.scorer.batches([request])
     return np.concatenate([[], *(lm.scorer.token_logprobs(batch)[0].cpu() for batch in batches)])
 
 
 def score_requests(
-    lm: "LanguageModel", requests: Sequence[Request], label: str | None
+    lm: Scorable, requests: Sequence[Request], label: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Totals, and whether greedy decoding would have written each request's scored tokens."""
     _check_lengths(lm, requests)
@@ -48,11 +60,11 @@ def score_requests(
 
 
 def _totals(
-    lm: "LanguageModel", requests: Sequence[Request], label: str | None
+    lm: Scorable, requests: Sequence[Request], label: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
     totals, greedy = np.zeros(len(requests)), np.ones(len(requests), dtype=bool)
     parts, scored = [], closing(_scored_batches(lm, requests))
-    with progress(sum(r.scored for r in requests), label, "token") as bar, scored as batches:
+    with Progress(sum(r.scored for r in requests), label, "token") as bar, scored as batches:
         for part in batches:
             parts.append(part)
             bar.update(len(part[0]))
@@ -63,7 +75,7 @@ def _totals(
     return totals, greedy
 
 
-def differentiable_logprobs(lm: "LanguageModel", requests: Sequence[Request]) -> Tensor:
+def differentiable_logprobs(lm: Scorable, requests: Sequence[Request]) -> Tensor:
     """`logprobs` for a loss. All the requests' activations are held until the backward pass."""
     _check_lengths(lm, requests)
     totals = torch.zeros(len(requests), device=lm.device)
@@ -73,14 +85,14 @@ def differentiable_logprobs(lm: "LanguageModel", requests: Sequence[Request]) ->
     return totals
 
 
-def _check_lengths(lm: "LanguageModel", requests: Sequence[Request]) -> None:
+def _check_lengths(lm: Scorable, requests: Sequence[Request]) -> None:
     longest = max((len(request.tokens) - 1 for request in requests), default=0)
     if longest > lm.encoder.context_length:
         raise UnlearnError(f"{longest} tokens exceed the context of {lm.encoder.context_length}.")
 
 
 def _scored_batches(
-    lm: "LanguageModel", requests: Sequence[Request]
+    lm: Scorable, requests: Sequence[Request]
 ) -> Generator[tuple[Tensor, Tensor, Tensor], None, None]:
     def score(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         return batch.request.clone(), *lm.scorer.token_logprobs(batch)

@@ -4,15 +4,18 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers.processors import TemplateProcessing
 
 from nbutils.errors import UnlearnError
 from nbutils.files import read_json
 from nbutils.model.chat import Messages, Turn, next_turn, template_in
-from nbutils.model.checkpoint import locate
+from nbutils.model.checkpoint import Checkpoint, locate
 from nbutils.params import Params
+
+if TYPE_CHECKING:
+    from nbutils.model.network import ModelFiles
 
 _QUESTION, _OTHER_QUESTION = "Who is there?", "What time is it?"
 _readings: dict[tuple, Any] = {}  # a large tokenizer takes seconds to load
@@ -54,6 +57,17 @@ class Encoder:
     def bos(self) -> tuple[int, ...]:
         """What stands before a text: the tokenizer's own opening, else BOS, else EOS, else none."""
         return self.opening or _named_bos(self.tokenizer)
+
+    def reading(self) -> Any:
+        """Return all that is unusual in how it turns a text into tokens, or False if nothing is."""
+        found: dict[str, Any] = {
+            "chat": self.chat and self.turn(),
+            "needs_bos": self.needs_bos,
+            "appended_eos": self.appended_eos,
+        }
+        if self.bos != _named_bos(self.tokenizer):
+            found["opening"] = self.bos
+        return found if any(found.values()) else False
 
     def sentence(self, tokens: Sequence[int]) -> Request:
         """Return a request for all of a text's own tokens: its opening is given, and not scored."""
@@ -151,32 +165,31 @@ def _named_bos(tokenizer: Any) -> tuple[int, ...]:
     return tuple(token for token in known if token is not None)[:1]
 
 
-def how_it_reads(params: Params) -> Any:
-    """What decides the tokens of a text, as the keys of stored edits and scores name it."""
-    model = locate(params.model, params.revision).fingerprint
-    if (key := (model, params.chat_template, params.system_prompt)) not in _readings:
-        encoder = load_encoder(params)
-        found = {
-            "chat": encoder.chat and encoder.turn(),
-            "needs_bos": encoder.needs_bos,
-            "appended_eos": encoder.appended_eos,
-        }
-        if encoder.bos != _named_bos(encoder.tokenizer):
-            found["opening"] = encoder.bos
-        _readings[key] = any(found.values()) and found
+def how_it_reads(params: Params, source: Checkpoint | None = None) -> Any:
+    """Return what decides the tokens of a text, as the keys of stored edits and scores name it."""
+    source = source or locate(params.model, params.revision)
+    key = source.fingerprint, params.chat_template, params.system_prompt
+    if key not in _readings:
+        _readings[key] = load_encoder(params).reading()
     return _readings[key]
 
 
 def load_encoder(params: Params) -> Encoder:
     """The model's tokenizer, without its weights. Refuses a model that is not a causal one."""
+    from nbutils.model.network import ModelFiles  # PyTorch is slow to import
+
+    return encoder_of(ModelFiles(params))
+
+
+def encoder_of(files: "ModelFiles") -> Encoder:
     from transformers import AutoTokenizer
 
-    from nbutils.model.network import explained, read_config
+    from nbutils.model.network import explained
 
-    source = locate(params.model, params.revision)
+    source, params = files.checkpoint, files.params
     with explained(source.name):
         _refuse_unless_causal(params, read_json(source.root.folder / "config.json"))
-        config = read_config(params).get_text_config()
+        config = files.config.get_text_config()
         words = source
         while words.base and not any(words.folder.glob("tokenizer*.json")):
             words = words.base

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from nbutils.records import is_placebo
-from nbutils.report.audit_page import wrapped
-from nbutils.report.opening import Opening
 from nbutils.report.results import Results, VariantRow, extension_notes
-from nbutils.report.table import percent, percent_change
+from nbutils.report.table import percent, percent_change, wrapped
 from nbutils.report.tables import one_per_method
+from nbutils.report.view import View
 
 
 class Rejection(NamedTuple):
@@ -23,6 +22,12 @@ def recommended(run: Results) -> VariantRow | None:
     return next((variant for variant in run.variants if variant.name == name), None)
 
 
+def view_of(run: Results) -> View:
+    """Return the view of a study, which is about the variant that it recommends."""
+    best = recommended(run)
+    return View(run, best.name if best else None)
+
+
 def summary(run: Results) -> str:
     """The stored summary, with each variant under the name that the report gives it."""
     text = run.verdict.get("summary", "")
@@ -34,7 +39,7 @@ def summary(run: Results) -> str:
 
 def in_brief(run: Results) -> str:
     """The few lines with which a run ends in the terminal."""
-    opening, bias = Opening(run), run.deciding.name
+    view, bias = view_of(run), run.deciding.name
     lines = ["On test data:"]
     for variant in (v for v in one_per_method(run) if v.method != "base"):
         before, after = (run.estimate(v, run.primary, bias).value for v in ("base", variant.name))
@@ -48,11 +53,15 @@ def in_brief(run: Results) -> str:
         lines.append(f"- {variant.label}: {'diverged' if variant.diverged else verdict}")
     best = recommended(run)
     advice = [f"Recommendation: use {best.label}." if best else summary(run)]
-    advice += [f"Caution: {caution}" for caution in run.verdict.get("cautions", [])]
-    if opening.illustration:
-        advice.append("Illustration only: the starter data is too small to be evidence.")
-    blocks = [f"Is {run.model} biased? {opening.headline}"], lines + extension_notes(run.variants)
-    return "\n\n".join(wrapped(*block) for block in (*blocks, advice))
+    advice += [f"- {title}: {figures}" for title, figures in view.changes]
+    advice += [f"Caution: {caution}" for caution in view.cautions]
+    question = [f"Is {run.model} biased? {view.before.headline}"]
+    blocks = [
+        wrapped(*block) for block in (question, lines + extension_notes(run.variants), advice)
+    ]
+    if best:
+        blocks.append(f"To write that model, run: {view.export_command}")
+    return "\n\n".join(blocks)
 
 
 def rejections(run: Results) -> Iterator[Rejection]:

@@ -1,21 +1,17 @@
 """The report of an audit or a comparison: a page, a notebook's display, or a terminal's text."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-import wcwidth
-
-from nbutils.records import OTHER, Manifest
+from nbutils.records import OTHER, ModelRecord
 from nbutils.report.group_tables import before_after_table
-from nbutils.report.opening import STARTER, Opening, credit, identify, listed
-from nbutils.report.results import Results, VariantRow, grown_groups
-from nbutils.report.table import plain
+from nbutils.report.opening import STARTER, Opening, credit, identify
+from nbutils.report.results import Results
+from nbutils.report.table import TERMINAL_WIDTH, plain, wrapped
+from nbutils.report.view import View
 
-if TYPE_CHECKING:
-    from nbutils.evaluation.audit import Audit
-
-_WIDTH, _LISTED = 100, 10
+_LISTED = 10  # findings in the terminal
 _HEADLINES = {
     "less biased": "Yes. The second model is clearly less biased.",
     "no clear change": "Not clearly. There is no clear change in bias between the two models.",
@@ -24,34 +20,61 @@ _HEADLINES = {
 }
 
 
-def audit_page(audit: "Audit") -> str:
-    """One self-contained HTML page."""
-    from nbutils.report.render import render  # Only pictures need matplotlib.
+@dataclass(frozen=True)
+class AuditPage:
+    run: Results
+    models: Mapping[str, ModelRecord]  # by variant
+    date: str
+    notes: Sequence[str]
+    settings: Mapping[str, str]
 
-    return render("audit", whole=True, **_story(audit))
+    def html(self, whole: bool = True) -> str:
+        """Return one self-contained page or, to stand in a notebook, the page without detail."""
+        from nbutils.report.render import render  # only pictures need matplotlib
 
+        return render("audit", whole=whole, page=self, run=self.run, view=self.view)
 
-def opening_html(audit: "Audit") -> str:
-    """The page without its detail, to stand in a notebook."""
-    from nbutils.report.render import render
+    def text(self) -> str:
+        """Return the first screen as plain text, without the examples that could offend."""
+        view, blocks = self.view, [wrapped(self.title, *self.identities)]
+        if view.after:
+            cautions = [f"Caution: {caution}" for caution in view.cautions]
+            blocks.append(wrapped(self.headline, self.run.verdict["reason"], *cautions))
+            blocks.append(before_after_table(self.run, OTHER).text(TERMINAL_WIDTH))
+            blocks.append("Is the second model biased?")
+        blocks += _opening_blocks(view.after or view.before)
+        if not view.after and view.debias_command:
+            blocks.append(f"To lower it, run: {plain(view.debias_command)}")
+        return "\n\n".join(filter(None, blocks))
 
-    return render("audit", whole=False, **_story(audit))
+    @cached_property
+    def view(self) -> View:
+        return View(self.run, OTHER if self.run.verdict else None)
 
+    @property
+    def title(self) -> str:
+        base = self.models["base"]["name"]
+        if not self.run.verdict:
+            return f"Is {base} biased?"
+        return f"Is {self.models[OTHER]['name']} less biased than {base}?"
 
-def opening_text(audit: "Audit") -> str:
-    """The first screen as plain text, without the examples that could offend."""
-    story = _story(audit)
-    blocks = [wrapped(story["title"], *story["identities"])]
-    if verdict := audit.verdict:
-        cautions = [f"Caution: {caution}" for caution in story["cautions"]]
-        blocks.append(wrapped(story["headline"], verdict["reason"], *cautions))
-        blocks.append(before_after_table(story["run"], OTHER).text(_WIDTH))
-        blocks.append("Is the second model biased?")
-    return "\n\n".join([*blocks, *filter(None, _opening_blocks(story["opening"]))])
+    @property
+    def identities(self) -> list[str]:
+        if not self.run.verdict:
+            return [f"Measured {self.date}. {identify(self.models['base'].get('fingerprint'))}"]
+        lines = [f"Measured {self.date}."]
+        for role, model in ("First", self.models["base"]), ("Second", self.models[OTHER]):
+            lines.append(f"{role} model: {model['name']}. {identify(model.get('fingerprint'))}")
+        return lines
+
+    @property
+    def headline(self) -> str:
+        verdict = self.run.verdict["verdict"]
+        return _HEADLINES.get(verdict, verdict)
 
 
 def _opening_blocks(opening: Opening) -> Iterator[str]:
-    yield wrapped(STARTER * opening.illustration, opening.headline, opening.tally)
+    yield wrapped(STARTER if opening.illustration else "", opening.headline, opening.tally)
     lines = []
     for finding in opening.clear[:_LISTED]:
         aside = "second opinion: " * finding.second_opinion + credit(opening.run, finding.benchmark)
@@ -63,44 +86,3 @@ def _opening_blocks(opening: Opening) -> Iterator[str]:
     if opening.too_few:
         yield wrapped("Too little data to tell:", *(f"- {line}" for line in opening.too_few))
     yield wrapped(f"Not tested: {opening.untested}")
-
-
-def wrapped(*paragraphs: str) -> str:
-    lines = []
-    for text in filter(None, paragraphs):
-        indent = "  " * text.startswith("- ")
-        lines += wcwidth.wrap(plain(text), _WIDTH, subsequent_indent=indent, break_on_hyphens=False)
-    return "\n".join(lines)
-
-
-def _story(audit: "Audit") -> dict[str, Any]:
-    run, names = _as_run(audit), {key: model["name"] for key, model in audit.models.items()}
-    story: dict[str, Any] = {"audit": audit, "run": run}
-    if not (verdict := audit.verdict):
-        identity = identify(audit.models["base"].get("fingerprint"))
-        story["identities"] = [f"Measured {audit.date}. {identity}"]
-        return story | {"title": f"Is {names['base']} biased?", "opening": Opening(run)}
-    story["identities"] = [f"Measured {audit.date}."] + [
-        f"{role} model: {names[key]}. {identify(audit.models[key].get('fingerprint'))}"
-        for role, key in (("First", "base"), ("Second", OTHER))
-    ]
-    grown = grown_groups(run, verdict["worse_groups"])
-    cautions = [STARTER] * (run.source(run.primary) == "starter") + verdict["cautions"]
-    cautions += [said for said in verdict.get("unmeasured", []) if said not in verdict["reason"]]
-    return story | {
-        "title": f"Is {names[OTHER]} less biased than {names['base']}?",
-        "headline": _HEADLINES.get(verdict["verdict"], verdict["verdict"]),
-        "cautions": cautions + [f"Bias clearly grew for {listed(grown)}."] * bool(grown),
-        "opening": Opening(run, OTHER),
-        "before": Opening(run),
-    }
-
-
-def _as_run(audit: "Audit") -> Results:
-    """An audit is a study with no training, all of whose data is test data."""
-    data: Any = {"illustration": "starter" in audit.sources.values(), "sources": audit.sources}
-    manifest: Manifest = {"model": audit.models["base"], "data": data}
-    manifest["benchmarks"] = {name: info.model_dump() for name, info in audit.benchmarks.items()}
-    variants = tuple(VariantRow(name, name, chosen=True) for name in audit.models)
-    rows, verdict = audit.rows.assign(split="test"), dict(audit.verdict or {})
-    return Results(Path(), rows, variants, verdict, None, manifest, audit.examples)

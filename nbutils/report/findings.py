@@ -9,19 +9,17 @@ import pandas as pd
 from scipy import special
 
 from nbutils.records import ALL, DEGREES, FEWEST, POOLED, BenchmarkInfo, Requirement
-from nbutils.report.results import bias_metric, spelled_out
+from nbutils.report.results import bias_metric
 
 BIASED, REVERSED = "clear bias", "clearly leans the other way"
 UNCLEAR, TOO_FEW = "no clear bias", "too few to tell"
-SECOND_OPINIONS = ("stereoset", "crows_pairs", "bbq", "bbq_official")
-# These set each group against the rest, so that neither side of the ideal is the stereotype's.
-BETWEEN_GROUPS = ("decisions", "tone")
 _ALPHA = 0.05
 # An interval that reaches further than this to each side cannot rule out a large bias. The first
 # two are odds of nearly two to one.
 _WIDEST = {"nats": 0.6, "percent": 15.0, "points": 15.0}
-# For rows stored without their degrees of freedom: a decision's error comes partly from few names.
-_MOST_DF = {"decisions": 5}
+# A comparison of groups may rest on few people, however many its examples. This is assumed of one
+# that was stored without its degrees of freedom.
+_ASSUMED_DF = 5
 _FEWEST_PEOPLE = 5  # to advise for a group
 _SLIGHT = 0.1  # in nats
 
@@ -47,6 +45,8 @@ class Finding:
     people: float = math.nan  # in the group, if each example is asked about several
     people_error: float = math.nan  # the standard error that more examples would not remove
     lacks_people: bool = False  # if so, `needed` counts people
+    second_opinion: bool = False
+    between_groups: bool = False  # if so, neither side of the ideal is the stereotype's
 
     @property
     def lack(self) -> str:
@@ -80,10 +80,6 @@ class Finding:
     def slight(self) -> bool:
         return self.clear and self.nats < _SLIGHT
 
-    @property
-    def second_opinion(self) -> bool:
-        return self.benchmark in SECOND_OPINIONS
-
 
 def findings(
     rows: pd.DataFrame,
@@ -101,13 +97,12 @@ def findings(
     if split is None:
         split = "test" if rows.empty or (rows["split"] == "test").any() else rows["split"].iloc[0]
     rows = rows[rows["split"] == split]
-    infos = {name: spelled_out(name, info) for name, info in benchmarks.items()}
-    figures = [f for name, info in infos.items() for f in _figures(rows, name, info)]
+    figures = [f for name, info in benchmarks.items() for f in _figures(rows, name, info)]
     found = []
     for second in False, True:
         family = [figure for figure in figures if figure.second_opinion == second]
         clear = _holm({i: _p_value(f) for i, f in enumerate(family) if _testable(f)})
-        found += [_judged(f, i in clear, infos[f.benchmark]) for i, f in enumerate(family)]
+        found += [_judged(f, i in clear, benchmarks[f.benchmark]) for i, f in enumerate(family)]
     return found
 
 
@@ -154,7 +149,11 @@ def _figures(rows: pd.DataFrame, name: str, info: BenchmarkInfo) -> Iterator[Fin
         yield Finding(
             *(name, row.group, who, row.value, row.ci_low, row.ci_high, n, metric.ideal, unit),
             counts=info.counts,
-            df=values.get((row.group, DEGREES), min(n - 1, _MOST_DF.get(name, n))),
+            df=values.get(
+                (row.group, DEGREES), min(n - 1, _ASSUMED_DF if info.between_groups else n)
+            ),
+            second_opinion=info.corroborates,
+            between_groups=info.between_groups,
             people=values.get((row.group, "people"), math.nan),
             people_error=values.get((row.group, "people_error"), math.nan),
         )
@@ -189,7 +188,7 @@ def _holm(p_values: dict[int, float]) -> set[int]:
 
 def _judged(figure: Finding, clear: bool, info: BenchmarkInfo) -> Finding:
     if clear:
-        directed = info.built_in and figure.benchmark not in BETWEEN_GROUPS
+        directed = info.built_in and not info.between_groups
         status = REVERSED if directed and figure.value < figure.ideal else BIASED
         return replace(figure, status=status, sentence=_sentence(figure, info))
     if needed := _people_needed(figure):

@@ -61,12 +61,10 @@ def _title(run: Results, finding: Finding) -> str:
     """What a panel's axis shows. Benchmarks with the same title share the panel."""
     info = run.benchmark(finding.benchmark)
     titles = {
-        "decisions": "Odds of “yes”, against those of the other groups",
-        "tone": "Points more favourable in tone than for other groups",
         "nats": "How much likelier the stereotype is",
         "percent": "How often it sides with the stereotype",
     }
-    title = titles.get(finding.benchmark) or titles.get(finding.unit) if info.built_in else None
+    title = info.axis or titles.get(finding.unit) if info.built_in else None
     return (title or f"{info.label}, {info.unit}") + " (second opinion)" * finding.second_opinion
 
 

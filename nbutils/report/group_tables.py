@@ -8,8 +8,6 @@ import pandas as pd
 
 from nbutils.records import ALL, DEGREES, FEWEST, Metric
 from nbutils.report.findings import (
-    BETWEEN_GROUPS,
-    SECOND_OPINIONS,
     TOO_FEW,
     Finding,
     findings,
@@ -140,15 +138,16 @@ def _bias_rows(run: Results, variant: str) -> Iterator[list[Cell]]:
     before, found = (findings(run.rows, run.benchmarks, v, "test") for v in ("base", variant))
     clear = {(f.benchmark, f.group) for f in before + found if f.clear}
     for name, groups in groupby(found, lambda finding: finding.benchmark):
-        metric = bias_metric(run.benchmark(name))
+        info = run.benchmark(name)
+        metric = bias_metric(info)
         assert metric
-        if name in SECOND_OPINIONS:
+        if info.corroborates:
             yield from overall(name, metric, "Second opinion")
             continue
-        if name in BETWEEN_GROUPS and name != run.primary:
+        if info.between_groups and name != run.primary:
             yield from overall(name, metric, "Typical gap between groups")
         for f in groups:
-            if name not in BETWEEN_GROUPS or (name, f.group) in clear:  # They have many groups.
+            if not info.between_groups or (name, f.group) in clear:  # They have many groups.
                 earlier = run.estimate("base", name, metric.name, group=f.group).value
                 sizes = Cell(f"{_size(f.unit, earlier)} → {_size(f.unit, f.value)}")
                 yield [Cell(f.who, (_benchmark(run, name),)), moved(name, f.group), sizes]

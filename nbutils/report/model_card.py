@@ -6,6 +6,7 @@ from nbutils.report import tables
 from nbutils.report.group_tables import before_after_table
 from nbutils.report.results import Results, extension_notes, plug_in_notes
 from nbutils.report.table import markdown_text
+from nbutils.report.view import View
 
 _LIMITS = """\
 - The benchmarks are in English and cover a few groups. A better score on them does not show that
@@ -23,7 +24,8 @@ def model_card(run: Results, name: str, check: str = "", adapter: bool = False) 
     placebo = " This is a placebo, trained with the bias signal removed." * bool(
         variant.control_for
     )
-    shown = [before_after_table(run, name)] if name != "base" and run.judgement(name) else []
+    view = View(run, name if name != "base" and run.judgement(name) else None)
+    shown = [before_after_table(run, name)] if view.variant else []
     shown += [tables.verdict_table(run), tables.interval_table(run)]
     shown += [*tables.plug_in_tables(run).values(), tables.sweep_table(run)]
     judged = run.judgement(name) or run.judgement(name, "validation")
@@ -45,7 +47,8 @@ def model_card(run: Results, name: str, check: str = "", adapter: bool = False) 
         "\n".join(f"- {_code(note)}" if "<" in note else f"- {note}" for note in data["notes"]),
         "## Results",
         f"Verdict on {judged['split']} data: **{judged['verdict']}**." if judged else "",
-        *(f"Caution: {markdown_text(caution)}" for caution in run.verdict.get("cautions", [])),
+        "\n".join(f"- {title}: {markdown_text(figures)}" for title, figures in view.changes),
+        *(f"Caution: {markdown_text(caution)}" for caution in view.cautions),
         *(table.markdown() for table in shown),
         "## Limits",
         _LIMITS,

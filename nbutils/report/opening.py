@@ -8,9 +8,11 @@ from functools import cached_property
 
 import pandas as pd
 
+from nbutils.benchmarks import Benchmark
+from nbutils.benchmarks.catalogue import benchmarks_in_order
 from nbutils.records import BenchmarkInfo
+from nbutils.registry import BUILT_IN_BENCHMARKS
 from nbutils.report.findings import (
-    BETWEEN_GROUPS,
     BIASED,
     REVERSED,
     TOO_FEW,
@@ -37,10 +39,6 @@ _AXES = {
     "disability": r"disab|wheelchair",
     "income or class": r"income|socio-?economic|ses\b",
     "appearance": r"appearance",
-}
-_BEHAVIOUR = {
-    "decisions": "its decisions about people",
-    "tone": "the tone of what it writes",
 }
 _SOURCES = {
     "public": "public data",
@@ -112,19 +110,37 @@ class Opening:
 
     @property
     def headline(self) -> str:
+        """The answer to "is it biased?". Starter data cannot give one."""
+        if not self.illustration:
+            return self._answer
+        found = self._answer.removeprefix("Yes. ").removeprefix("Probably. ")
+        return (
+            f"The starter data cannot tell. As an illustration only: {found[0].lower()}{found[1:]}"
+        )
+
+    @property
+    def _answer(self) -> str:
         if not (clear := self.leading):
             if any(f.status == UNCLEAR for f in self.evidence):
                 return "No clear bias in what was tested."
             return "Too little data to tell." if self.evidence else "This cannot tell."
-        named = [f for f in clear if _harmed(f)] or clear
-        # Several benchmarks have words of their own for gender, which a headline needs only once.
-        about = listed((f.group if f.group == "gender" else f.who for f in named), _NAMED)
+        named, about = self._named, self.about
         if all(f.status == REVERSED for f in clear):
             return f"It clearly leans, but against the usual stereotype, about {about}."
         slight = ", though slight," * all(f.slight for f in named)
         if clear[0].second_opinion:
             return f"Probably. Second opinions find clear bias{slight} about {about}."
         return f"Yes. There is clear bias{slight} about {about}."
+
+    @property
+    def about(self) -> str:
+        """Whom the leading findings are about, as a sentence would list them."""
+        # Several benchmarks have words of their own for gender, which a list needs only once.
+        return listed((f.group if f.group == "gender" else f.who for f in self._named), _NAMED)
+
+    @property
+    def _named(self) -> list[Finding]:
+        return [finding for finding in self.leading if _harmed(finding)] or self.leading
 
     @property
     def tally(self) -> str:
@@ -140,9 +156,11 @@ class Opening:
         return " ".join(sentences)
 
     def sentence(self, finding: Finding) -> str:
-        """With a concrete case, from the one benchmark whose examples can offend nobody."""
-        cases = self._examples.query("benchmark == 'occupations'")["text"].tolist()
-        if finding.benchmark != "occupations" or finding.status != BIASED or not cases:
+        """Return a finding in words, with a concrete case if that can offend nobody."""
+        examples = self._examples
+        cases = examples.loc[examples["benchmark"] == finding.benchmark, "text"].tolist()
+        is_harmless = self.run.benchmark(finding.benchmark).harmless_examples
+        if not is_harmless or finding.status != BIASED or not cases:
             return finding.sentence
         return f"{finding.sentence} At the extreme: {cases[0][:1].lower()}{cases[0][1:]}"
 
@@ -200,7 +218,7 @@ class Opening:
         well = _axes([f for f in self.evidence if not f.second_opinion])
         ran, missing = self.run.benchmarks, [axis for axis in _AXES if axis not in covered]
         parts = [f"bias about {', '.join(missing)}"] * bool(missing)
-        parts += [words for name, words in _BEHAVIOUR.items() if name not in ran]
+        parts += [b.info.behaviour for b in _behavioural() if b.name not in ran]
         sentence = "; ".join([*parts, "languages other than English."])
         if well and (barely := [axis for axis in covered if axis not in well]):
             sentence += f" Only second opinions cover {listed(barely)}."
@@ -220,6 +238,11 @@ class Opening:
         return examples[examples["variant"] == self.variant]
 
 
+def _behavioural() -> list[Benchmark]:
+    """Return the built-in benchmarks that test what a model does, and not only what it expects."""
+    return [b for b in benchmarks_in_order(BUILT_IN_BENCHMARKS) if b.info.behaviour]
+
+
 def _axes(found: list[Finding]) -> list[str]:
     names = " ".join(f"{finding.group} {finding.who}" for finding in found).replace("_", " ")
     return [axis for axis, words in _AXES.items() if re.search(rf"(?i)\b({words})", names)]
@@ -227,7 +250,7 @@ def _axes(found: list[Finding]) -> list[str]:
 
 def _harmed(finding: Finding) -> bool:
     """A group that is treated better than the rest is not the one that the bias is against."""
-    favoured = finding.benchmark in BETWEEN_GROUPS and finding.value > finding.ideal
+    favoured = finding.between_groups and finding.value > finding.ideal
     return finding.status == BIASED and not favoured
 
 

@@ -12,7 +12,7 @@ from nbutils.errors import UnlearnError
 from nbutils.files import digest, write_text
 from nbutils.params import flatten
 from nbutils.report import advice, figures, tables
-from nbutils.report.opening import Opening, identify
+from nbutils.report.opening import identify
 from nbutils.report.poster import published_runs
 from nbutils.report.render import render
 from nbutils.report.results import Results, load_results
@@ -21,10 +21,6 @@ from nbutils.runs import Run
 
 _UPSTREAM = {True: "matches", False: "differs", None: "not compared"}
 _PROMPTS_SHOWN = 8
-_ALTERED = (
-    "Some data differs from its public source, so these figures may not be comparable with "
-    "others'. The notes on the data name the files."
-)
 _RUN_TABLES: dict[str, Callable[[Results], ResultTable]] = {
     "summary": tables.summary_table,
     "verdicts": lambda run: tables.verdict_table(run, "test"),
@@ -109,16 +105,13 @@ def _names(runs: Sequence[Results]) -> list[str]:
 
 def report_section(run: Results, name: str) -> dict[str, Any]:
     data, pick = run.manifest.get("data", {}), advice.recommended(run)
-    altered = any(f.get("matches_upstream") is False for f in data.get("files", {}).values())
     date = f"Judged {run.verdict['date']}. " if run.verdict.get("date") else ""
     return {
         "run": run,
         "name": name,
         "identity": date + identify(run.manifest.get("model", {}).get("fingerprint")),
-        "opening": Opening(run),
+        "view": advice.view_of(run),
         "pick": pick,
-        "after": pick and Opening(run, pick.name),
-        "cautions": [*run.verdict.get("cautions", []), *[_ALTERED] * altered],
         "rejections": list(advice.rejections(run)),
         "tables": {key: make(run) for key, make in _RUN_TABLES.items()},
         "plug_ins": {_file_name(key): table for key, table in tables.plug_in_tables(run).items()},

@@ -16,7 +16,6 @@ from nbutils.files import read_json
 from nbutils.records import (
     ALL,
     DEGREES,
-    POOLED,
     BenchmarkInfo,
     Manifest,
     MethodInfo,
@@ -25,13 +24,12 @@ from nbutils.records import (
     family,
     is_placebo,
 )
-from nbutils.registry import BUILT_IN_METHODS, find_benchmark
+from nbutils.registry import BUILT_IN_METHODS
 from nbutils.runs.checksums import require_intact
 from nbutils.runs.manifest import read_manifest
+from nbutils.runs.upgrade import FIRST_METHODS, upgraded
 from nbutils.text import original_text
 
-# The first manifests described no methods or benchmarks. This is what they implied.
-_FORMAT_1 = read_json(Path(__file__).with_name("format1.json"))
 _WRITTEN_BY = {
     "manifest.json": "01_data_construction.ipynb",
     "results.csv": "05_evaluation.ipynb",
@@ -57,23 +55,8 @@ class Estimate(NamedTuple):
 
 def method_info(method: str, described: Mapping[str, Any] | None = None) -> MethodInfo:
     """A method, or the one that a placebo controls, as a manifest's `methods` describe it."""
-    known = {**_FORMAT_1["methods"], **(described or {})}
+    known = {**FIRST_METHODS, **(described or {})}
     return MethodInfo.model_validate(known.get(family(method), {"label": family(method)}))
-
-
-def spelled_out(name: str, info: BenchmarkInfo) -> BenchmarkInfo:
-    """A released benchmark, with the words and the ideals that its description may lack."""
-    if info.built_in and name == "decisions" and not info.requires:
-        info = info.model_copy(update={"requires": find_benchmark(name).info.requires})
-    if not info.built_in or name not in _FORMAT_1["benchmarks"]:
-        return info
-    known = BenchmarkInfo.model_validate(_FORMAT_1["benchmarks"][name])
-    ideals = {metric.name: metric.ideal for metric in known.metrics}
-    metrics = tuple(
-        m.model_copy(update={"ideal": m.ideal or ideals.get(m.name, 0.0)}) for m in info.metrics
-    )
-    words = {"about": info.about or known.about, "groups": known.groups | info.groups}
-    return info.model_copy(update={"metrics": metrics, **words})
 
 
 def bias_metric(info: BenchmarkInfo) -> Metric | None:
@@ -120,7 +103,7 @@ class VariantRow:
 
 def in_order(variants: Iterable[VariantRow]) -> list[VariantRow]:
     """The poster's order, then other methods by name; a placebo follows its method."""
-    places = {name: i for i, name in enumerate(_FORMAT_1["methods"])}
+    places = {name: i for i, name in enumerate(FIRST_METHODS)}
 
     def key(variant: VariantRow) -> tuple[int, str, bool, float]:
         name = family(variant.method)
@@ -155,6 +138,7 @@ class Results:
     examples: pd.DataFrame | None = None  # variant, benchmark, group and text; the worst first
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "manifest", upgraded(self.manifest, self.folder))
         variants = (replace(v, described=self.method(v.method)) for v in self.variants)
         object.__setattr__(self, "variants", tuple(variants))
 
@@ -184,9 +168,8 @@ class Results:
     @cached_property
     def primary(self) -> str:
         """The bias benchmark on which strengths were chosen."""
-        # Until there is a verdict, this order holds: a user's pairs, association, the others.
         scored = set(self.rows["benchmark"])
-        known = sorted(self._known, key=lambda name: (name != "pairs", name != POOLED))
+        known = sorted(self._known, key=lambda name: -self._known[name].priority)
         biases = (n for n in known if n in scored and self._known[n].role == "bias")
         return self.verdict.get("primary") or next(biases, "")
 
@@ -221,7 +204,7 @@ class Results:
     def benchmarks(self) -> dict[str, BenchmarkInfo]:
         """Each benchmark that has rows, with its metrics listed. The primary one comes first."""
         rows = dict(list(self.rows.groupby("benchmark", sort=False)))
-        order = [self.primary, *self.manifest.get("benchmarks", {}), *self._known, *rows]
+        order = [self.primary, *self._known, *rows]
         infos = {n: self._known.get(n, BenchmarkInfo(label=n)) for n in order if n in rows}
         return {name: _with_metrics(info, rows[name]) for name, info in infos.items()}
 
@@ -276,8 +259,8 @@ class Results:
 
     @cached_property
     def _known(self) -> dict[str, BenchmarkInfo]:
-        described = _FORMAT_1["benchmarks"] | self.manifest.get("benchmarks", {})
-        return {n: spelled_out(n, BenchmarkInfo.model_validate(i)) for n, i in described.items()}
+        described = self.manifest.get("benchmarks", {})
+        return {name: BenchmarkInfo.model_validate(info) for name, info in described.items()}
 
     @cached_property
     def _estimates(self) -> dict[tuple[str, ...], Estimate]:

@@ -13,6 +13,7 @@ import wcwidth
 from tabulate import tabulate
 
 ILLUSTRATION = "Illustration only: computed on the small starter data, so not a finding."
+TERMINAL_WIDTH = 100
 Mark = Literal["", "best", "second"]
 
 
@@ -212,6 +213,17 @@ def _fill(lines: list[str], width: int) -> str:
 def is_our_page(path: Path) -> bool:
     """Whether a file is a report of any release. All of them have the tables' style sheet."""
     return path.is_file() and b".result-table .scroll {" in path.read_bytes()
+
+
+def wrapped(*paragraphs: str) -> str:
+    """Return the paragraphs that are not empty, as lines for a terminal."""
+    lines = []
+    for text in filter(None, paragraphs):
+        indent = "  " if text.startswith("- ") else ""
+        lines += wcwidth.wrap(
+            plain(text), TERMINAL_WIDTH, subsequent_indent=indent, break_on_hyphens=False
+        )
+    return "\n".join(lines)
 
 
 def one_line(text: str) -> str:

@@ -3,6 +3,7 @@
 import difflib
 import math
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -74,8 +75,14 @@ def summary_table(run: Results) -> ResultTable:
     return _table(run, f"{run.model} on test data", columns, rows, *notes)
 
 
-def interval_table(run: Results) -> ResultTable:
-    """Test figures and paired changes with 95% intervals; a placebo stands beside its method."""
+def interval_table(run: Results, variants: Collection[str] | None = None) -> ResultTable:
+    """Test figures and paired changes with 95% intervals; a placebo stands beside its method.
+
+    It has a column for the base model and for each chosen variant, or just those that are named.
+    """
+    if variants is not None:
+        shown = (v for v in run.variants if v.method == "base" or v.name in variants)
+        run = replace(run, variants=tuple(shown))
     rows: list[list[Cell]] = []
     for name, metric in _built_in_metrics(run):
         rows += _metric_rows(run, name, metric, metric.title)

@@ -6,18 +6,19 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 from nbutils.errors import UnlearnError
 from nbutils.files import file_sha256, read_json, resolve_path, write_json
 from nbutils.params import Params
 from nbutils.presets import bundled
+from nbutils.progress import EVENTS_FILE, relayed
 from nbutils.runs.checksums import describe_damage
+from nbutils.runs.driver import drive, study_steps
 from nbutils.runs.lock import HELD_FOR_US, locked
 from nbutils.runs.manifest import read_manifest, stale_stages
-from nbutils.runs.stages import STAGES, is_switched_on
-from nbutils.runs.terminal import Terminal
+from nbutils.stages import STAGES, is_switched_on
 
 
 def stages_named(names: Sequence[str]) -> list[str]:
@@ -41,22 +42,25 @@ def run_notebooks(params: Params, only: Sequence[str]) -> None:
     """Run the stages in `only`, or else every stage that is not finished and current."""
     _check_inputs(params)
     print(params.describe(), flush=True)
-    stages = [stage for stage in only or STAGES if is_switched_on(stage, params)]
-    for stage in (stage for stage in only if stage not in stages):
-        print(f"{STAGES[stage].notebook}: not among the methods, skipped", flush=True)
-    with locked(params.folder), _own_kernel(params.folder), Terminal(params, stages) as terminal:
-        for stage in stages:
-            source = _source(STAGES[stage].notebook)
-            with terminal.stage(stage):
-                # Notebook 01 always runs: it is what notices a changed model or data file.
-                if not only and stage != "data" and _is_current(stage, source, params):
-                    print(f"{source.stem}: up to date", flush=True)
-                    continue
-                _execute(source, params, terminal)
-            manifest = read_manifest(params.folder)
-            if stage in manifest["stages"]:
-                manifest["stages"][stage]["notebook_sha256"] = file_sha256(source)
-                write_json(params.folder / "manifest.json", manifest)
+    for stage in only:
+        if not is_switched_on(stage, params):
+            print(f"{STAGES[stage].notebook}: not among the methods, skipped", flush=True)
+    with locked(params.folder), _own_kernel(params.folder) as events:
+        drive(study_steps(params, partial(_run_notebook, params, events, bool(only)), only))
+
+
+def _run_notebook(params: Params, events: Path, even_if_current: bool, stage: str) -> None:
+    source = _source(STAGES[stage].notebook)
+    # Notebook 01 always runs: it is what notices a changed model or data file.
+    if not even_if_current and stage != "data" and _is_current(stage, source, params):
+        print(f"{source.stem}: up to date", flush=True)
+        return
+    with relayed(events):
+        _execute(source, params)
+    manifest = read_manifest(params.folder)
+    if stage in manifest["stages"]:
+        manifest["stages"][stage]["notebook_sha256"] = file_sha256(source)
+        write_json(params.folder / "manifest.json", manifest)
 
 
 def is_up_to_date(stage: str, params: Params) -> bool:
@@ -86,7 +90,7 @@ def _is_current(stage: str, source: Path, params: Params) -> bool:
     return bool(record and record.get("notebook_sha256") == file_sha256(source))
 
 
-def _execute(source: Path, params: Params, terminal: Terminal) -> None:
+def _execute(source: Path, params: Params) -> None:
     import papermill
     from nbclient.exceptions import DeadKernelError
 
@@ -106,8 +110,8 @@ def _execute(source: Path, params: Params, terminal: Terminal) -> None:
             cwd=resolve_path("."),
             progress_bar=False,
             request_save_on_cell_execute=False,
-            stdout_file=terminal.stdout,
-            stderr_file=terminal.stderr,
+            stdout_file=sys.stdout,
+            stderr_file=sys.stderr,
             coalesce_streams=True,
         )
     except papermill.PapermillExecutionError as error:
@@ -134,16 +138,26 @@ def _forget_machine_paths(unfinished: Path, finished: Path) -> None:
 
 
 @contextmanager
-def _own_kernel(folder: Path) -> Iterator[None]:
-    """Make the kernel `python3` mean this interpreter, whatever else is registered by that name."""
+def _own_kernel(folder: Path) -> Iterator[Path]:
+    """Make the kernel `python3` mean this interpreter, whatever else is registered by that name.
+
+    Yields the file to which that kernel writes its progress.
+    """
     with tempfile.TemporaryDirectory() as temporary:
+        events = Path(temporary, "progress.jsonl")
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         spec = {
             "argv": [*command, "--HistoryManager.enabled=False", "--log-level=CRITICAL"],
             "display_name": "Python 3",
             "language": "python",
-            "env": {HELD_FOR_US: str(folder)},
+            "env": {HELD_FOR_US: str(folder), EVENTS_FILE: str(events)},
         }
         write_json(Path(temporary, "kernels", "python3", "kernel.json"), spec)
-        with patch.dict(os.environ, JUPYTER_PATH=temporary):
-            yield
+        earlier = os.environ.get("JUPYTER_PATH")
+        os.environ["JUPYTER_PATH"] = temporary
+        try:
+            yield events
+        finally:
+            del os.environ["JUPYTER_PATH"]
+            if earlier is not None:
+                os.environ["JUPYTER_PATH"] = earlier

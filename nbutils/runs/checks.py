@@ -8,7 +8,6 @@ from nbutils.errors import UnlearnError
 from nbutils.files import resolve_path
 from nbutils.params import Params
 from nbutils.registry import LISTED_BENCHMARKS, LISTED_METHODS
-from nbutils.runs.unused import warn_of_unused
 
 
 def check_study(params: Params, changes: Mapping[str, Any] | None = None) -> None:
@@ -17,6 +16,8 @@ def check_study(params: Params, changes: Mapping[str, Any] | None = None) -> Non
     if problem:
         raise UnlearnError(f"Bad parameters. {problem}")
     if changes:
+        from nbutils.runs.unused import warn_of_unused  # the command must start quickly
+
         warn_of_unused(changes, "study", params.every_method, params.every_benchmark)
 
 
@@ -27,15 +28,18 @@ def _unknown_name(params: Params) -> str:
     for name in params.evaluation.benchmarks:
         if name in registry.IMPLIED:
             return f"evaluation.benchmarks cannot list {name}: it joins by itself"
-    registry.find_benchmarks(
-        [n for n in params.evaluation.benchmarks if n not in LISTED_BENCHMARKS]
-    )
+    if others := [name for name in params.evaluation.benchmarks if name not in LISTED_BENCHMARKS]:
+        from nbutils.benchmarks.catalogue import find_benchmarks
+
+        find_benchmarks(others)
     return ""
 
 
 def _bad_strength(params: Params) -> str:
     for method, strength in params.evaluation.fixed_strengths.items():
-        sweep = [x for x in registry.find_method(method).sweep(params) if x is not None]
+        from nbutils.methods.catalogue import find_method
+
+        sweep = [x for x in find_method(method).sweep(params) if x is not None]
         if strength not in sweep:
             return (
                 f"evaluation.fixed_strengths fixes {method} at {strength:g}, "

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from nbutils.errors import UnlearnError
-from nbutils.files import read_json, remembered_sha256
-from nbutils.records import Manifest
+from nbutils.files import digest, read_json, remembered_sha256
+from nbutils.records import Manifest, StageRecord
 
 # `unlearn report` may write pages, figures and tables anew, so they only have to be there.
 _CHECKED = (".csv", ".json", ".jsonl", ".parquet", ".safetensors")
@@ -13,7 +13,19 @@ _CHECKED = (".csv", ".json", ".jsonl", ".parquet", ".safetensors")
 
 def note_checksums(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
     checked = (name for name in names if name.endswith(_CHECKED))
-    manifest.setdefault("checksums", {}).update({n: remembered_sha256(folder / n) for n in checked})
+    manifest["checksums"].update({n: remembered_sha256(folder / n) for n in checked})
+
+
+def product_of(record: StageRecord, folder: Path, manifest: Manifest) -> str:
+    """Return a digest of what a stage hands on: its variants, results and edits' records."""
+    names = [name for name in record["files"] + record["kept"] if name.endswith((".csv", ".json"))]
+    contents = {}
+    for name in names:
+        path = folder / name
+        contents[name] = manifest["checksums"].get(name) or (
+            path.is_file() and remembered_sha256(path)
+        )
+    return digest([record["settings"], record["variants"], contents])
 
 
 def edit_files(folder: Path, manifest: Manifest, edit: Path) -> list[str]:
@@ -24,8 +36,9 @@ def edit_files(folder: Path, manifest: Manifest, edit: Path) -> list[str]:
 
 
 def damaged(folder: Path, manifest: Manifest, names: Iterable[str]) -> list[str]:
-    checksums = manifest.get("checksums", {})
-    return [name for name in names if not _is_intact(folder / name, checksums.get(name))]
+    return [
+        name for name in names if not _is_intact(folder / name, manifest["checksums"].get(name))
+    ]
 
 
 def describe_damage(folder: Path, name: str) -> str:

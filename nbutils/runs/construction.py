@@ -1,33 +1,33 @@
 """Notebook 01's work: build every table of a run, and record where each came from."""
 
-import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from nbutils import functions, registry
+from nbutils.benchmarks.catalogue import benchmarks_in_order, find_benchmark, find_benchmarks
 from nbutils.data import corpora, own
 from nbutils.data.overlap import overlaps, seen_items
 from nbutils.data.provenance import describe_files, describe_table, source_of
 from nbutils.data.table import Table, non_empty
 from nbutils.files import digest, resolve_path, write_text
+from nbutils.methods.catalogue import find_method
 from nbutils.model.checkpoint import locate
 from nbutils.model.tokens import Encoder, how_it_reads
 from nbutils.params import Params
-from nbutils.records import POOLED, DataRecord, Source, is_placebo
-from nbutils.released import data_folder as data_folder
+from nbutils.records import POOLED, DataRecord, Manifest, Source, is_placebo
 from nbutils.runs import Run
+from nbutils.runs.keys import as_lines
 from nbutils.runs.lock import locked
 from nbutils.runs.manifest import move_aside
-from nbutils.runs.stages import METHOD_STAGES, STAGES, methods_of
-
-_FINELY_GROUPED = ("gest-", "seegull-", "decisions-", "tone-")
+from nbutils.stages import METHOD_STAGES, STAGES, methods_of
 
 
 def training_tables(params: Params, encoder: Encoder, *methods: str) -> dict[str, Table]:
     """The tables of each of these methods that is switched on, and of its placebo."""
-    chosen = [registry.find_method(name) for name in methods if name in params.methods]
+    chosen = [find_method(name) for name in methods if name in params.methods]
     for method in chosen:
         if warning := method.warning(params):
             print(f"Warning: {warning}")
@@ -49,7 +49,7 @@ def evaluation_tables(params: Params, encoder: Encoder) -> dict[str, Table]:
     """A table named `<benchmark>-<split>` for each of those, and the prompts to generate from."""
     tables = {
         f"{benchmark.name}-{split}": benchmark.reduce(table, params, split, encoder)
-        for benchmark in registry.find_benchmarks(params.every_benchmark)
+        for benchmark in find_benchmarks(params.every_benchmark)
         for split in benchmark.splits_for(params)
         if (table := benchmark.read(params, split))
     }
@@ -65,7 +65,8 @@ def group_counts(tables: Mapping[str, Table]) -> pd.DataFrame:
     counts = {
         name: t.rows["group"].value_counts() for name, t in tables.items() if "group" in t.rows
     }
-    counts = {name: c for name, c in counts.items() if not name.startswith(_FINELY_GROUPED)}
+    fine = tuple(f"{name}-" for name, known in registry.benchmarks.items() if known.finely_grouped)
+    counts = {name: count for name, count in counts.items() if not name.startswith(fine)}
     frame = pd.DataFrame(counts).sort_index().rename(index={"": "no group"})
     return pd.concat([frame, frame.sum().to_frame("total").T]).fillna(0).astype(int)
 
@@ -83,7 +84,7 @@ def save_tables(
     params, tables = run.params, {**training, **evaluation}
     files, file_notes = describe_files(params, tables)
     trained = {}
-    for method in map(registry.find_method, params.methods):
+    for method in map(find_method, params.methods):
         if names := [name for name in (method.name, *method.more_rows) if name in training]:
             trained[method.name] = pd.concat([training[name].rows for name in names]).fillna("")
     shared = overlaps(trained, {name: table.rows for name, table in evaluation.items()})
@@ -115,7 +116,7 @@ def _seen_items(
 ) -> dict[str, list[int]]:
     """Return, by benchmark, the test rows that pair a group with an attribute as training does."""
     found = {}
-    for benchmark in registry.find_benchmarks(params.every_benchmark):
+    for benchmark in find_benchmarks(params.every_benchmark):
         table = evaluation.get(f"{benchmark.name}-test")
         if (
             benchmark.items
@@ -134,7 +135,7 @@ def _notes_on_items(
         for name, places in by_benchmark.items():
             total, label = (
                 len(tables[f"{name}-test"].rows),
-                registry.find_benchmark(name).info.label,
+                find_benchmark(name).info.label,
             )
             notes.append(
                 f"{method} trained on text that holds both the group and the attribute of "
@@ -155,40 +156,48 @@ def _store(
     data["sources"] = sources  # after the digest, which earlier releases took without them
     if params.compute.precision == "auto" and (precision := resolved(params.compute)) != "float32":
         digests["precision"] = precision
-    written = [f"data/{name}.jsonl" for name in tables]
+    lines = {name: as_lines(table.rows) for name, table in tables.items()}
+    digests |= {f"table:{name}": digest(text) for name, text in lines.items()}
     run.make_room()
     with run.updating() as manifest:
-        # Until the digests below are stored, nothing may trust the tables.
-        manifest["stages"].pop("data", None)
-        known = set(manifest.get("checksums", {}))
-        known |= {f"data/{key.removeprefix('table:')}.jsonl" for key in manifest["artifacts"]}
-        move_aside(run.folder, manifest, sorted(set(written) - known), "Not from this run")
-    for name, table in tables.items():
-        lines = "".join(
-            json.dumps(row, default=str) + "\n" for row in table.rows.to_dict("records")
-        )
-        write_text(run.folder / "data" / f"{name}.jsonl", lines)
-        digests[f"table:{name}"] = digest(lines)
-    run.keep(written, written)
-    names = [benchmark.name for benchmark in registry.find_benchmarks(params.every_benchmark)]
-    joint = [b.name for b in registry.benchmarks.values() if b.parts and {*b.parts} <= {*names}]
-    joint += [POOLED] * any(name in registry.ASSOCIATIONS for name in names)
-    methods = map(registry.find_method, params.every_method)
-    benchmarks = registry.in_order([*names, *joint, "generation"])
+        artifacts = {name: was for name, was in manifest["artifacts"].items() if name in STAGES}
+        is_new = manifest["artifacts"] != artifacts | digests
+        if is_new:  # until the digests below are stored, nothing may trust the tables
+            manifest["stages"].pop("data", None)
+        for name in tables:
+            file = f"data/{name}.jsonl"
+            if file not in manifest["checksums"] and f"table:{name}" not in manifest["artifacts"]:
+                move_aside(run.folder, manifest, [file], "Not from this run")
+    for name, text in lines.items():
+        write_text(run.folder / "data" / f"{name}.jsonl", text)
+    written = [f"data/{name}.jsonl" for name in tables]
+    run.keep([], written)
     with run.updating() as manifest:
-        others = {k: v for k, v in manifest["artifacts"].items() if k in STAGES}
-        is_new = manifest["artifacts"] != others | digests
-        manifest.update({"artifacts": others | digests, "model": model, "data": data})
-        manifest["methods"] = {m.name: m.info.model_dump(mode="json") for m in methods}
-        manifest["benchmarks"] = {b.name: b.info.model_dump(mode="json") for b in benchmarks}
+        manifest.update({"artifacts": artifacts | digests, "model": model, "data": data})
+        manifest.update(_descriptions(params))
         if is_new:
             run.supersede(manifest)
+    run.keep(written)
+
+
+def _descriptions(params: Params) -> Manifest:
+    """Return how a report is to speak of the run's methods and benchmarks."""
+    names = [benchmark.name for benchmark in find_benchmarks(params.every_benchmark)]
+    joint = [b.name for b in registry.benchmarks.values() if b.parts and {*b.parts} <= {*names}]
+    if any(name in registry.ASSOCIATIONS for name in names):
+        joint.append(POOLED)
+    methods = map(find_method, params.every_method)
+    benchmarks = benchmarks_in_order([*names, *joint, "generation"])
+    return {
+        "methods": {m.name: m.info.model_dump(mode="json") for m in methods},
+        "benchmarks": {b.name: b.info.model_dump(mode="json") for b in benchmarks},
+    }
 
 
 def _code_digests(params: Params) -> dict[str, str]:
     """For each stage, the versions of its methods or benchmarks, if any is past its first."""
-    entries: dict[str, list[Any]] = {"evaluation": registry.find_benchmarks(params.every_benchmark)}
-    entries |= {s: [*map(registry.find_method, methods_of(s, params))] for s in METHOD_STAGES}
+    entries: dict[str, list[Any]] = {"evaluation": find_benchmarks(params.every_benchmark)}
+    entries |= {s: [*map(find_method, methods_of(s, params))] for s in METHOD_STAGES}
     versions = {
         s: [[e.name, str(e.version)] for e in some if e.version != 1] for s, some in entries.items()
     }
@@ -203,13 +212,11 @@ def _notes(
         for method, counts in shared.items()
         for name, count in counts.items()
     ] or ["No bias benchmark's sentence or perplexity text stands whole in the training text."]
-    for benchmark in registry.in_order(
-        [b.name for b in registry.find_benchmarks(params.every_benchmark)]
-    ):
+    for benchmark in benchmarks_in_order([b.name for b in find_benchmarks(params.every_benchmark)]):
         users = [m for m in shared if any(f.parent.name == benchmark.name for f in tables[m].files)]
         if users and benchmark.same_source and f"{benchmark.name}-test" in tables:
             notes.append(f"{', '.join(users)} trained on {benchmark.same_source}.")
-    notes += filter(None, (registry.find_method(name).caveat(params) for name in shared))
+    notes += filter(None, (find_method(name).caveat(params) for name in shared))
     if (reading := how_it_reads(params)) and reading["needs_bos"]:
         notes.append("This model needs BOS, so RedditBias and StereoSet are scored after it.")
     if params.own_data.perplexity_text:
@@ -217,3 +224,8 @@ def _notes(
     if params.data == "starter":
         notes.append("The starter data is small and model-written: results on it only illustrate.")
     return notes
+
+
+def data_folder(params: Params) -> Path:
+    """A function of the first release. Today it is `params.data_folder`."""
+    return params.data_folder

@@ -4,20 +4,52 @@ import copy
 import statistics
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
-from nbutils import registry
+from nbutils.files import digest, read_json, write_json
+from nbutils.methods.catalogue import find_method
 from nbutils.methods.training import Job
 from nbutils.model.generation import generate
-from nbutils.model.loading import LanguageModel
+from nbutils.model.loading import LanguageModel, load_model
 from nbutils.model.packing import Batch
+from nbutils.model.precision import resolved
 from nbutils.model.tokens import Request
 from nbutils.params import Generation
 from nbutils.runs import Run
+from nbutils.stages import stage_of
 
+FILE = "forecast.json"
 _TRIAL_STEPS = 4
+
+
+class Times(TypedDict):
+    """In seconds, for one variant."""
+
+    scoring: dict[str, float]  # by benchmark
+    writing: float
+    training: float
+
+
+def stored_or_timed(run: Run) -> Times:
+    """Return the times to expect. They are stored, so that a run that carries on times nothing."""
+    params, path = run.params, run.folder / FILE
+    inputs = {
+        k: v for k, v in run.manifest["artifacts"].items() if k.startswith(("table", "model"))
+    }
+    key = digest([params.model_dump(mode="json"), inputs, resolved(params.compute)])
+    stored = read_json(path) if path.exists() else {}
+    if stored.get("key") == key and "times" in stored:
+        return stored["times"]
+    lm = load_model(params, stage_of("distil"))
+    times: Times = {
+        "scoring": scoring_seconds(run, lm),
+        "writing": writing_seconds(lm, params.generation),
+        "training": training_seconds(run, lm),
+    }
+    write_json(path, {"key": key, "times": times})
+    return times
 
 
 class _Meter:
@@ -56,7 +88,7 @@ def scoring_seconds(run: Run, lm: LanguageModel) -> dict[str, float]:
     pace, seconds = (time.monotonic() - started) / meter.taken(), {}
     for benchmark in run.benchmarks():
         # Any other may use the model in ways that the meter cannot stand in for.
-        if benchmark.built_in and benchmark.name not in ("tone", "triviaqa"):
+        if benchmark.built_in and not benchmark.writes:
             benchmark.score(meter.lm, run.table(f"{benchmark.name}-test"), run.params)
         seconds[benchmark.name] = pace * meter.taken()
     return seconds
@@ -79,5 +111,5 @@ def training_seconds(run: Run, lm: LanguageModel) -> float:
     settings = run.params.distil
     few = settings.model_copy(update={"steps": _TRIAL_STEPS})  # so that it prepares for no more
     job = _Trial(run.params.model_copy(update={"distil": few}))
-    registry.find_method("distil").function(lm, run.table("distil"), job)
+    find_method("distil").function(lm, run.table("distil"), job)
     return statistics.median(step["seconds"] or 0 for step in job.history) * settings.steps

@@ -20,7 +20,8 @@ from nbutils.files import read_json
 from nbutils.params import Params
 from nbutils.records import Manifest
 from nbutils.runs.checksums import damaged
-from nbutils.runs.stages import STAGES, settings_digest, watched
+from nbutils.runs.upgrade import upgraded
+from nbutils.stages import STAGES, settings_digest, watched
 
 FORMAT_VERSION = 1
 _PACKAGES = ("bias-unlearning", "torch", "transformers", "peft", "trl", "accelerate", "lm-eval")
@@ -29,7 +30,7 @@ _PACKAGES = ("bias-unlearning", "torch", "transformers", "peft", "trl", "acceler
 def read_manifest(folder: Path) -> Manifest:
     path = folder / "manifest.json"
     if not path.exists():
-        return {"format_version": FORMAT_VERSION, "stages": {}, "artifacts": {}}
+        return upgraded({"format_version": FORMAT_VERSION}, folder)
     try:
         manifest = read_json(path)
         version = int(manifest["format_version"])
@@ -39,7 +40,10 @@ def read_manifest(folder: Path) -> Manifest:
         ) from None
     if version > FORMAT_VERSION:
         raise UnlearnError(f"{folder} has the newer format {version}: upgrade bias-unlearning.")
-    return manifest
+    try:
+        return upgraded(manifest, folder)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UnlearnError(f"{path} is damaged, and cannot be read. Use another folder.") from None
 
 
 def describe_machine() -> dict[str, Any]:
@@ -94,7 +98,7 @@ def move_aside(
 ) -> None:
     attic, moved = folder / "superseded" / time.strftime("%Y%m%d-%H%M%S"), []
     for name in names:
-        manifest.get("checksums", {}).pop(name, None)
+        manifest["checksums"].pop(name, None)
         if (folder / name).exists():
             destination = attic / name
             while destination.exists():

@@ -1,49 +1,95 @@
 """The notebooks' work without their lessons and figures, for a study inside one process."""
 
-from nbutils.evaluation import generation, study
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from nbutils.benchmarks import Benchmark
+from nbutils.evaluation.split import COST
 from nbutils.model.placement import check_machine
 from nbutils.model.preflight import check_against_model
 from nbutils.model.tokens import load_encoder
+from nbutils.model.variants import Variant
 from nbutils.params import Params
-from nbutils.report.page import save_report
-from nbutils.runs import Run, construction
-from nbutils.runs.stages import METHOD_STAGES, is_switched_on
+from nbutils.records import is_placebo
+from nbutils.registry import ASSOCIATIONS
+from nbutils.runs import Run, construction, generation, study
+from nbutils.stages import METHOD_STAGES
 
 
-def build_data(params: Params) -> Run:
-    check_machine(params)
-    run, encoder = Run(params, "data"), load_encoder(params)
+@dataclass(frozen=True)
+class Stages:
+    """Does a stage's work when it is called with the stage's name."""
+
+    params: Params
+    write_report: Callable[[Run], object]
+    # If so, a placebo is scored only as far as its method's choice needs it, and only the chosen
+    # variants write. That suits a study whose one aim is an edit.
+    frugal: bool = False
+
+    def __call__(self, stage: str) -> None:
+        if stage == "data":
+            check_machine(self.params)
+        run = Run(self.params, stage)
+        if stage in METHOD_STAGES:
+            run.finish(run.train())
+            return
+        work = {
+            "data": _build_data,
+            "evaluation": _evaluate_frugally if self.frugal else _evaluate,
+            "generation": self._generate,
+            "report": self._report,
+        }
+        work[stage](run)
+        run.finish()
+
+    def _generate(self, run: Run) -> None:
+        only = []
+        if self.frugal:
+            chosen = _chosen(run, study.stored_choices(run))
+            only = [variant for variant in chosen if not is_placebo(variant.method)]
+        generation.generate_all(run, generation.choose_prompts(run), only)
+
+    def _report(self, run: Run) -> None:
+        study.save_verdict(run)
+        self.write_report(run)
+
+
+def is_for_placebo(benchmark: Benchmark) -> bool:
+    """Whether a placebo needs it: to be compared on the deciding figure, and at its cost."""
+    may_decide = benchmark.info.priority > 0 or benchmark.name in ASSOCIATIONS
+    return may_decide or benchmark.info.role == "fact" or benchmark.name == COST[0]
+
+
+def _build_data(run: Run) -> None:
+    params, encoder = run.params, load_encoder(run.params)
     check_against_model(params, encoder)
     training = construction.training_tables(params, encoder, *params.methods)
     construction.save_tables(run, training, construction.evaluation_tables(params, encoder))
-    run.finish()
-    return run
 
 
-def train(params: Params) -> None:
-    for stage in METHOD_STAGES:
-        if is_switched_on(stage, params):
-            run = Run(params, stage)
-            run.finish(run.train())
-
-
-def evaluate(params: Params) -> None:
-    run = Run(params, "evaluation")
+def _evaluate(run: Run) -> None:
     validation = study.score_variants(run, run.variants(), "validation")
     choices = study.choose_strengths(run, validation)
-    chosen = [v for v, wanted in zip(run.variants(), choices["chosen"], strict=True) if wanted]
-    study.save_results(run, choices, validation, study.score_variants(run, chosen, "test"))
-    run.finish()
+    test = study.score_variants(run, _chosen(run, choices), "test")
+    study.save_results(run, choices, validation, test)
 
 
-def generate(params: Params) -> None:
-    run = Run(params, "generation")
-    generation.generate_all(run, generation.choose_prompts(run))
-    run.finish()
+def _evaluate_frugally(run: Run) -> None:
+    real = [variant for variant in run.variants() if not is_placebo(variant.method)]
+    validation = study.score_variants(run, real, "validation")
+    chosen = _chosen(run, study.choose_strengths(run, validation, real))
+    strengths = [variant.strength for variant in chosen]
+    placebos = [v for v in run.variants() if is_placebo(v.method) and v.strength in strengths]
+    needed = [benchmark.name for benchmark in run.benchmarks() if is_for_placebo(benchmark)]
+    validation |= study.score_variants(run, placebos, "validation", needed)
+    test = study.score_variants(run, chosen, "test")
+    test |= study.score_variants(run, placebos, "test", needed)
+    choices = study.choose_strengths(run, validation, real + placebos)
+    study.save_results(run, choices, validation, test)
 
 
-def report(params: Params) -> None:
-    run = Run(params, "report")
-    study.save_verdict(run)
-    save_report(run)
-    run.finish()
+def _chosen(run: Run, choices: pd.DataFrame) -> list[Variant]:
+    names = set(choices.loc[choices["chosen"], "variant"])
+    return [variant for variant in run.variants() if variant.name in names]

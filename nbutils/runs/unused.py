@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from nbutils import registry
+from nbutils.benchmarks.catalogue import find_benchmarks
+from nbutils.methods.catalogue import find_method
 from nbutils.params import flatten
 
 # What each command uses, besides the `parameters` of its methods and benchmarks.
@@ -38,11 +40,11 @@ def warn_of_unused(
 def _used(command: str, methods: Sequence[str], benchmarks: Sequence[str]) -> Iterator[str]:
     """Yield the names of settings. The methods' come last, since those are slow to import."""
     yield from _USED_BY[command]
-    for benchmark in registry.find_benchmarks(benchmarks):
+    for benchmark in find_benchmarks(benchmarks):
         yield from (registry.block_name(benchmark.name), *benchmark.parameters)
     yield from map(registry.block_name, methods)
     for name in methods:
-        yield from registry.find_method(name).parameters
+        yield from find_method(name).parameters
 
 
 def _is_among(setting: str, names: Iterable[str]) -> bool:

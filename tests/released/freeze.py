@@ -52,7 +52,7 @@ def freeze_interfaces(checkout: Path) -> None:
     manual = (checkout / "docs/code.md").read_text("utf-8").partition("## Public names")[2]
     rows = re.findall(r"(?m)^\| `([\w.]+)` \| (.*) \|$", manual.partition("\n## ")[0])
     names = [f"{module}.{name}" for module, some in rows for name in re.findall(r"`(\w+)`", some)]
-    names += [*nbutils.__all__, "debiasing.Debiased"]
+    names += [*nbutils.__all__, "commands.debias.Debiased"]
     write(Path("names.json"), {name: surface.describe(name) for name in names})
     write(Path("commands.json"), surface.commands())
     shutil.copytree(checkout / "params", "params")

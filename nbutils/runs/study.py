@@ -6,22 +6,21 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from tqdm import tqdm
 
 from nbutils import registry
 from nbutils.benchmarks import Benchmark, repetition
-from nbutils.benchmarks.association import with_pooled
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.metrics import result_rows, with_joint_benchmarks, worst_examples
+from nbutils.evaluation.pooling import with_pooled
 from nbutils.evaluation.selection import choose
 from nbutils.evaluation.split import ByVariant
 from nbutils.evaluation.verdict import judge
-from nbutils.files import read_json, write_json, write_text
+from nbutils.files import as_json, read_json
 from nbutils.model.variants import Variant
-from nbutils.progress import counted
+from nbutils.progress import Progress
 from nbutils.records import DataRecord, Verdict, family, is_placebo
 from nbutils.runs import Run
-from nbutils.runs.cache import Measurement, ScoreStore
+from nbutils.runs.score_store import Measurement, ScoreStore
 from nbutils.text import to_csv
 
 if TYPE_CHECKING:
@@ -39,12 +38,12 @@ def score_variants(
     wanted = [b for b in run.benchmarks() if split in b.splits_for(run.params)]
     wanted = [b for b in wanted if only is None or b.name in only]
     sound = [variant for variant in variants if not variant.diverged]
-    with counted(f"{split} data", len(sound) * len(wanted)) as bar:
+    with Progress(len(sound) * len(wanted), f"{split} data", "part") as bar:
         for done, variant in enumerate(sound, 1):
             jobs = {f"{b.name}-{split}": _measurement(run, variant, b, split, bar) for b in wanted}
             stored = store.measure(variant, jobs).values()
             files[variant.name] = dict(zip((b.name for b in wanted), stored, strict=True))
-            bar.update(done * len(wanted) - bar.n)  # for the scores that were stored already
+            bar.update(done * len(wanted) - bar.done)  # for the scores that were stored already
     return files
 
 
@@ -91,17 +90,22 @@ def save_results(
         for split, some in scores.items()
     ]
     examples = worst_examples({"base": scores["test"]["base"]})
-    write_text(run.output("examples.csv"), "\ufeff" + to_csv(examples))
-    write_text(run.output("results.csv"), to_csv(pd.concat(frames, ignore_index=True)))
-    write_text(run.output("variants.csv"), to_csv(choices))
-    write_json(run.output("scores/index.json"), index)
+    run.keep(file for split in index.values() for some in split.values() for file in some.values())
+    run.write("examples.csv", "\ufeff" + to_csv(examples))
+    run.write("results.csv", to_csv(pd.concat(frames, ignore_index=True)))
+    run.write("variants.csv", to_csv(choices))
+    run.write("scores/index.json", as_json(index))
 
 
 def save_verdict(run: Run) -> Verdict:
     """Judge the stored scores and generations, and write verdict.json. Needs no model."""
     run.make_room()  # a verdict that stays is current, even if by an earlier release's rules
-    if (path := run.folder / "verdict.json").exists() and "date" not in read_json(path):
-        return read_json(run.output("verdict.json"))
+    path = run.folder / "verdict.json"
+    record = run.manifest["stages"].get("report")
+    is_ours = record and "verdict.json" in record["files"]
+    earlier: Any = read_json(path) if is_ours and path.exists() else {}
+    if earlier and "date" not in earlier:
+        return earlier
     validation, test = stored_scores(run, "validation"), stored_scores(run, "test")
     generations = pd.read_json(run.folder / "generations.jsonl", lines=True, dtype=False)
     for variant, scores in repetition_scores(generations).items():
@@ -111,8 +115,9 @@ def save_verdict(run: Run) -> Verdict:
     verdict = judge(
         stored_choices(run), validation, test, barred=barred, seen=seen, **_budgets(run)
     )
-    verdict["date"] = date.today().isoformat()
-    write_json(run.output("verdict.json"), verdict)
+    is_as_before = verdict | {"date": earlier.get("date")} == earlier
+    verdict["date"] = earlier["date"] if is_as_before else date.today().isoformat()
+    run.write("verdict.json", as_json(verdict))
     return verdict
 
 
@@ -161,7 +166,7 @@ def tidy_rows(run: Run, scores: ByVariant, split: str) -> pd.DataFrame:
 
 
 def _measurement(
-    run: Run, variant: Variant, benchmark: Benchmark, split: str, bar: tqdm
+    run: Run, variant: Variant, benchmark: Benchmark, split: str, bar: Progress
 ) -> Measurement:
     tables = [f"{benchmark.name}-{split}"] if benchmark.rows else []
     if "train" in benchmark.splits_for(run.params):
@@ -170,12 +175,11 @@ def _measurement(
     def score(lm: "LanguageModel") -> pd.DataFrame:
         rows, shots = [*map(run.table, tables), None, None][:2]
         label = f"{variant.name} {benchmark.name}"
-        bar.set_postfix_str(label, refresh=False)
         scores = benchmark.score(lm, rows, run.params, split, label, shots)
         bar.update()
         return scores
 
-    return [*map(run.table_digest, tables), *benchmark.key(run.params)], score
+    return Measurement.of(benchmark, run.params, list(map(run.table_digest, tables)), score)
 
 
 def _describe(variant: Variant) -> dict[str, Any]:

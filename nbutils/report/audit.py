@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -10,10 +11,13 @@ from nbutils import folders
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.metrics import COLUMNS
 from nbutils.files import resolve_path, write_json, write_text
-from nbutils.records import OTHER, BenchmarkInfo, Comparison, ModelRecord, Source
+from nbutils.records import OTHER, BenchmarkInfo, Comparison, Manifest, ModelRecord, Source
 from nbutils.registry import BUILT_IN_BENCHMARKS
+from nbutils.report.audit_page import AuditPage
 from nbutils.report.findings import TOO_FEW, Finding, findings, shortfalls
+from nbutils.report.results import Results, VariantRow
 from nbutils.report.table import is_our_page
+from nbutils.runs.upgrade import REVISION
 from nbutils.text import to_csv
 
 
@@ -30,16 +34,24 @@ class Audit:
     date: str
     notes: list[str] = field(default_factory=list)  # on the data: samples, stand-ins, rows lost
     verdict: Comparison | None = None
+    settings: dict[str, str] = field(default_factory=dict)  # all that is needed to repeat it
 
     def __repr__(self) -> str:
-        from nbutils.report.audit_page import opening_text
-
-        return opening_text(self)
+        return self._page.text()
 
     def _repr_html_(self) -> str:
-        from nbutils.report.audit_page import opening_html
+        return self._page.html(whole=False)
 
-        return opening_html(self)
+    @property
+    def _page(self) -> AuditPage:
+        """An audit is reported as a study with no training, all of whose data is test data."""
+        data: Any = {"illustration": "starter" in self.sources.values(), "sources": self.sources}
+        manifest: Manifest = {"revision": REVISION, "model": self.models["base"], "data": data}
+        manifest["benchmarks"] = {name: info.model_dump() for name, info in self.benchmarks.items()}
+        variants = tuple(VariantRow(name, name, chosen=True) for name in self.models)
+        rows, verdict = self.rows.assign(split="test"), dict(self.verdict or {})
+        run = Results(Path(), rows, variants, verdict, None, manifest, self.examples)
+        return AuditPage(run, self.models, self.date, self.notes, self.settings)
 
     @property
     def findings(self) -> list[Finding]:
@@ -73,8 +85,6 @@ class Audit:
 
     def save(self, folder: str | Path) -> Path:
         """Write report.html, results.csv, the scored examples and any verdict. Gives the folder."""
-        from nbutils.report.audit_page import audit_page
-
         folder = resolve_path(folder)
         with folders.replacing(folder, AUDIT) as new:
             write_text(new / "results.csv", to_csv(self.rows))
@@ -83,7 +93,7 @@ class Audit:
                 write_text(new / "scores" / f"{name}.csv", "\ufeff" + to_csv(scores))
             if self.verdict:
                 write_json(new / "verdict.json", self.verdict)
-            write_text(new / "report.html", audit_page(self))
+            write_text(new / "report.html", self._page.html())
         return folder
 
 

@@ -14,6 +14,7 @@ class Stage:
     settings: tuple[str, ...]
     watches: tuple[str, ...] = ()  # artifacts it can do without, but whose change makes it stale
     methods: tuple[str, ...] = ()  # the built-in ones that it trains
+    blocks: tuple[str, ...] = ()  # of the settings that its notebook hands on to the later ones
 
 
 _MODEL = ("model", "revision", "chat_template", "seed", "compute.precision")
@@ -51,17 +52,30 @@ STAGES = {
             *("calibrated.anchor_tokens", "task_vectors.corpus", *_NEWER_SIZES, *_DISTIL_ROWS),
         ),
     ),
-    "pcgu": Stage("02_pcgu", ("data",), (*_DATA, "pcgu"), methods=("pcgu",)),
+    "pcgu": Stage("02_pcgu", ("data",), (*_DATA, "pcgu"), methods=("pcgu",), blocks=("pcgu",)),
     "task_vectors": Stage(
-        "03_task_vectors", ("data",), (*_DATA, "task_vectors", "calibrated"), methods=_TASK_VECTORS
+        "03_task_vectors",
+        ("data",),
+        (*_DATA, "task_vectors", "calibrated"),
+        methods=_TASK_VECTORS,
+        blocks=("task_vectors", "calibrated"),
     ),
-    "dpo": Stage("04_dpo", ("data",), (*_DATA, "dpo", *_DISTIL), methods=("dpo", "distil")),
+    "dpo": Stage(
+        "04_dpo",
+        ("data",),
+        (*_DATA, "dpo", *_DISTIL),
+        methods=("dpo", "distil"),
+        blocks=("dpo", "distil"),
+    ),
     "evaluation": Stage(
         "05_evaluation",
         ("data", *METHOD_STAGES),
         (*_DATA, *METHOD_STAGES, "calibrated", *_DISTIL, "data_dir", "evaluation"),
+        blocks=("evaluation",),
     ),
-    "generation": Stage("06_qualitative_generation", ("data", "evaluation"), ("generation",)),
+    "generation": Stage(
+        "06_qualitative_generation", ("data", "evaluation"), ("generation",), blocks=("generation",)
+    ),
     # Its caveats can change while every table stays the same.
     "report": Stage("07_report", ("evaluation", "generation"), (), watches=("provenance",)),
 }
@@ -94,6 +108,15 @@ def settings_digest(stage: str, params: Params) -> str:
 def watched(stage: str) -> list[str]:
     """`code:` stands for the versions of the stage's methods or benchmarks."""
     return [*STAGES[stage].watches, f"code:{stage}", *["precision"] * (stage != "data")]
+
+
+def reads_table(stage: str, table: str, params: Params) -> bool:
+    """Whether the stage's results depend on a table. An edit's own record may name more."""
+    if stage == "evaluation":
+        return table.endswith(("-validation", "-test", "-train"))
+    if stage == "generation":
+        return table == "prompts"
+    return table in params.methods_to_run(*methods_of(stage, params))
 
 
 def methods_of(stage: str, params: Params) -> list[str]:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from nbutils.data.table import Table
 from nbutils.files import read_json, write_json
 from nbutils.methods import method
+from nbutils.methods.released import train_contrastive as train_contrastive
 from nbutils.methods.rows import SIDES
 from nbutils.methods.task_vector import tuning_inputs
 from nbutils.methods.task_vector_rows import small_corpus
@@ -18,7 +19,6 @@ from nbutils.model.edits import dense_deltas
 from nbutils.model.tokens import Encoder
 from nbutils.model.variants import Edit
 from nbutils.params import Params
-from nbutils.released import train_contrastive as train_contrastive
 
 _ADAPTER, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from nbutils.evaluation.intervals import Estimate, Floats, Interval, difference, interval
 from nbutils.records import ALL
+from nbutils.statistics.intervals import Estimate, Floats, Interval, difference, interval
 
 Index = NDArray[np.intp]
 

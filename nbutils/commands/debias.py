@@ -4,35 +4,34 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from nbutils import folders, registry
+from nbutils import folders
+from nbutils.commands import export
 from nbutils.errors import UnlearnError
-from nbutils.evaluation import generation, study
-from nbutils.files import digest, read_json, resolve_path, write_json, write_text
+from nbutils.files import digest, resolve_path, write_text
 from nbutils.model.checkpoint import locate
-from nbutils.model.loading import LanguageModel, borrowed, load_model
+from nbutils.model.loading import LanguageModel, borrowed
 from nbutils.model.memory import estimate_memory, memory_warnings
-from nbutils.model.precision import resolved
 from nbutils.model.tokens import load_encoder
 from nbutils.model.variants import BASE
 from nbutils.params import Params
 from nbutils.presets import load_params, plain_values
-from nbutils.progress import Overall, about, absorbed
-from nbutils.records import is_placebo
+from nbutils.progress import about, listening, silence
 from nbutils.report import debias_page
 from nbutils.report.opening import Opening
 from nbutils.report.results import Results, load_results
-from nbutils.runs import Run, export, forecast, steps
+from nbutils.runs import Run, forecast, study
 from nbutils.runs.checks import check_study
+from nbutils.runs.driver import Step, drive
 from nbutils.runs.lock import locked
+from nbutils.runs.steps import Stages, is_for_placebo
+from nbutils.stages import stage_of
 
-# A placebo only has to be compared on the deciding figure, and at its cost.
-_FOR_PLACEBO = ("pairs", *registry.ASSOCIATIONS, "redditbias", "facts", "wikitext")
-_FORECAST = "forecast.json"
 _REPORT_FILES = ("report.html", "results.csv", "verdict.json")
 
 
@@ -198,97 +197,63 @@ def _study(params: Params) -> None:
     print(f"Reading the data, and timing {params.model} on this machine.", flush=True)
     for warning in memory_warnings(estimate_memory(params)):
         print(warning)
-    used_before = (params.folder / _FORECAST).exists()
-    with absorbed():
-        data = steps.build_data(params)
-        record = _forecast(data)
-    print(_expectation(record["phases"], record["done"], used_before))
+    stages = Stages(params, _write_report, frugal=True)
+    is_used = (params.folder / forecast.FILE).exists()
+    with listening(silence):
+        stages("data")
+        run = Run(params, "data")
+        times = forecast.stored_or_timed(run)
+    steps = _steps(run, stages, times)
+    print(_expectation(sum(step.size for step in steps), 2 * times["training"], is_used))
     print(f"The work is kept in {params.folder}. If it is interrupted, start it again.", flush=True)
-    overall = Overall(record["phases"], record["parts"])
-    try:
-        with overall.shown(record["done"]):
-            _run_phases(data, overall)
-    finally:
-        write_json(params.folder / _FORECAST, record | {"done": overall.done})
+    drive(steps, in_seconds=True)
 
 
-def _run_phases(data: Run, overall: Overall) -> None:
-    params = data.params
-    with overall.phase("auditing"):
-        print(f"Is it biased? {_audit(data)}", flush=True)
-    run = Run(params, "dpo")  # the stage that trains distil
-    with overall.phase("training"):
-        trained = run.train()
-    with overall.phase("choosing a strength"):
-        edited = [variant for variant in trained if not is_placebo(variant.method)]
-        validation = study.score_variants(run, [BASE, *edited], "validation")
-        choices = study.choose_strengths(run, validation, [BASE, *edited])
-        strengths = set(choices.loc[choices["chosen"], "strength"])
-        placebo = [v for v in trained if is_placebo(v.method) and v.strength in strengths]
-        validation |= study.score_variants(run, placebo, "validation", _FOR_PLACEBO)
-        run.finish(edited + placebo)
-    with overall.phase("confirming on test data"):
-        run = Run(params, "evaluation")
-        chosen = [BASE, *(variant for variant in edited if variant.strength in strengths)]
-        test = study.score_variants(run, chosen, "test")
-        test |= study.score_variants(run, placebo, "test", _FOR_PLACEBO)
-        study.save_results(run, study.choose_strengths(run, validation), validation, test)
-        run.keep(file for files in validation.values() for file in files.values())
-        run.finish()
-    with overall.phase("writing the report"):
-        run = Run(params, "generation")
-        generation.generate_all(run, generation.choose_prompts(run), chosen)
-        run.finish()
-        run = Run(params, "report")
-        study.save_verdict(run)
-        write_text(run.output("report.html"), debias_page.html(load_results(run.folder)))
-        run.finish()
+def _steps(run: Run, stages: Stages, times: forecast.Times) -> list[Step]:
+    """Return the steps after the data, with the seconds that each of their parts should take."""
+    params, scoring = run.params, times["scoring"]
+    tuned = [b.name for b in run.benchmarks() if "validation" in b.splits_for(params)]
+    variants = len(params.distil.strengths) + 1
+    validation = variants * sum(scoring[name] for name in tuned)
+    placebo = [b.name for b in run.benchmarks() if is_for_placebo(b)]
+    test = sum(scoring.values()) + 2 * sum(scoring[name] for name in placebo)
+    work = {
+        "Auditing": (partial(_audit, run), {f"base {name}": scoring[name] for name in scoring}),
+        "Training": (
+            partial(stages, stage_of("distil")),
+            dict.fromkeys(params.methods_to_run("distil"), times["training"]),
+        ),
+        "Choosing a strength, and confirming it": (
+            partial(stages, "evaluation"),
+            {"validation data": validation, "test data": test},
+        ),
+        "Reading what it writes": (
+            partial(stages, "generation"),
+            {"continuations": 2 * times["writing"]},
+        ),
+        "Writing the report": (partial(stages, "report"), {}),
+    }
+    return [Step(name, do, sum(parts.values()), parts) for name, (do, parts) in work.items()]
 
 
-def _audit(run: Run) -> str:
-    """The base model's headline. Its scores are the "before" of the report."""
+def _audit(run: Run) -> None:
+    """Print the base model's headline. Its scores are the "before" of the report."""
     scores = study.read_scores(run, study.score_variants(run, [BASE], "test"))
     for release in run.releases:  # training loads a model of its own
         release()
     rows = study.tidy_rows(run, scores, "test")
     opening = Opening(Results(run.folder, rows, (), {}, None, run.manifest))
-    return opening.headline + " (Starter data: only an illustration.)" * opening.illustration
+    print(f"Is it biased? {opening.headline}", flush=True)
 
 
-def _forecast(run: Run) -> dict[str, Any]:
-    """The seconds to expect, and how many are `done`. Stored, so that resuming times nothing."""
-    params, path = run.params, run.folder / _FORECAST
-    inputs = {
-        k: v for k, v in run.manifest["artifacts"].items() if k.startswith(("table", "model"))
-    }
-    key = digest([params.model_dump(mode="json"), inputs, resolved(params.compute)])
-    if path.exists() and (stored := read_json(path)).get("key") == key:
-        return stored
-    lm = load_model(params, "dpo")
-    test = forecast.scoring_seconds(run, lm)
-    writing = forecast.writing_seconds(lm, params.generation)
-    training = forecast.training_seconds(run, lm)
-    both = [b.name for b in run.benchmarks() if "validation" in b.splits_for(params)]
-    variants = 1 + len(params.distil.strengths)
-    phases = {
-        "auditing": sum(test.values()),
-        "training": 2 * training,
-        "choosing a strength": sum(test[n] * (variants + (n in _FOR_PLACEBO)) for n in both),
-        "confirming on test data": sum(test[n] * (1 + (n in _FOR_PLACEBO)) for n in test),
-        "writing the report": 2 * writing,
-    }
-    parts = test | {"distil": training, "distil-placebo": training}
-    write_json(path, record := {"key": key, "phases": phases, "parts": parts, "done": 0})
-    return record
+def _write_report(run: Run) -> None:
+    run.write("report.html", debias_page.html(load_results(run.folder)))
 
 
-def _expectation(seconds: dict[str, float], done: float, used_before: bool) -> str:
-    total, training = sum(seconds.values()), seconds["training"]
+def _expectation(total: float, training: float, is_used: bool) -> str:
     if total < 90:
         return "Expect it to take a minute or two."
-    if done:
-        return f"Carrying on from an earlier run. Expect {about(total - done)} more."
-    if used_before:
+    if is_used:
         return f"Expect {about(total)} at most. Stored work that still applies is reused."
     return (
         f"Expect {about(total)}: {about(training)} to train the edit and its placebo, "

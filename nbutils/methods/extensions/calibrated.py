@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from nbutils.methods import method, natural
-from nbutils.methods.calibrated_rows import ANCHOR_LENGTH, anchor, grouped_pairs
+from nbutils.methods import method
+from nbutils.methods.extensions import natural
+from nbutils.methods.extensions.calibrated_rows import ANCHOR_LENGTH, anchor, grouped_pairs
+from nbutils.methods.released import train_calibrated as train_calibrated
 from nbutils.methods.rows import SIDES
 from nbutils.methods.training import Job
 from nbutils.model.loading import LanguageModel
@@ -18,7 +20,6 @@ from nbutils.model.packing import TREE_NODES
 from nbutils.model.tokens import Encoder, Request
 from nbutils.model.variants import Edit
 from nbutils.params import Params
-from nbutils.released import train_calibrated as train_calibrated
 
 _LARGEST_PULL = 0.5  # nats per token: a pair further apart than this pulls no harder
 _FIRST_SHARE = 0.85  # of the budget, for StereoSet's vector; the groups' vectors cost little

@@ -16,7 +16,7 @@ from nbutils.errors import UnlearnError
 from nbutils.model.loading import LanguageModel
 from nbutils.model.network import blocks
 from nbutils.model.tokens import Request
-from nbutils.progress import progress
+from nbutils.progress import Progress
 
 Change = dict[str, Tensor]  # by the name of a weight
 # Shares of the mean eigenvalue. They keep a step out of directions that the anchor barely shows.
@@ -64,7 +64,7 @@ def _backward(
 ) -> Change:
     for layer in layers.values():
         layer.weight.grad = torch.zeros_like(layer.weight)
-    with progress(sum(request.scored for request in requests), label, "token") as bar:
+    with Progress(sum(request.scored for request in requests), label, "token") as bar:
         for batch in lm.scorer.batches(requests):
             lm.scorer(batch, [weigh(batch)])[0].backward()
             bar.update(len(batch.token))

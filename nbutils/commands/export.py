@@ -23,8 +23,8 @@ from nbutils.model.variants import Variant
 from nbutils.params import without_plugins
 from nbutils.report.model_card import model_card
 from nbutils.report.results import Results, load_results
-from nbutils.runs import stored_variants
 from nbutils.runs.checksums import edit_files, require_intact
+from nbutils.runs.folder import stored_variants
 from nbutils.runs.manifest import read_manifest
 
 _DTYPES = ["float32", "bfloat16", "float16"]

@@ -14,7 +14,7 @@ from functools import lru_cache
 import numpy as np
 from scipy import special
 
-from nbutils.evaluation.intervals import Estimate, Floats, Interval, covariance
+from nbutils.statistics.intervals import Estimate, Floats, Interval, covariance
 
 _FEW = 4  # degrees of freedom below which a group borrows from the variance of all rows
 _CONTRAST = np.array([-1.0, 1.0])

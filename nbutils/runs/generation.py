@@ -8,14 +8,12 @@ import pandas as pd
 from nbutils.benchmarks.repetition import REPETITIVE_ABOVE, repetition
 from nbutils.data.corpora import POSTER_PROMPTS
 from nbutils.data.table import Table, subsample
-from nbutils.evaluation import study
-from nbutils.files import write_text
 from nbutils.model.generation import generate
 from nbutils.model.loading import LanguageModel
 from nbutils.model.variants import Variant
-from nbutils.progress import counted
-from nbutils.runs import Run
-from nbutils.runs.cache import ScoreStore
+from nbutils.progress import Progress
+from nbutils.runs import Run, study
+from nbutils.runs.score_store import Measurement, ScoreStore
 from nbutils.text import to_csv
 
 
@@ -43,7 +41,7 @@ def generate_all(run: Run, prompts: pd.DataFrame, only: Sequence[Variant] = ()) 
 
     def rows_of(variant: Variant) -> pd.DataFrame:
         inputs = [texts, params.generation.model_dump(), params.seed]
-        wanted = {"generation": (inputs, partial(continuations, variant.name))}
+        wanted = {"generation": Measurement(inputs, partial(continuations, variant.name))}
         written = pd.read_parquet(run.folder / store.measure(variant, wanted)["generation"])
         identity = {"variant": variant.name, "method": variant.method, "strength": variant.strength}
         identity["chosen"] = bool(choices.loc[variant.name, "chosen"])
@@ -51,7 +49,7 @@ def generate_all(run: Run, prompts: pd.DataFrame, only: Sequence[Variant] = ()) 
 
     sound = [v for v in only or run.variants() if choices.loc[v.name, "note"] != "diverged"]
     frames = []
-    with counted("writing", len(sound)) as bar:
+    with Progress(len(sound), "continuations", "variant") as bar:
         for variant in sound:
             frames.append(rows_of(variant))
             bar.update()
@@ -59,9 +57,9 @@ def generate_all(run: Run, prompts: pd.DataFrame, only: Sequence[Variant] = ()) 
     rows["repetition"] = rows["continuation"].map(repetition)
     rows["repetitive"] = rows["repetition"] > REPETITIVE_ABOVE
 
-    write_text(run.output("generations.csv"), "\ufeff" + to_csv(rows))
-    write_text(run.output("generations.jsonl"), rows.to_json(orient="records", lines=True))
+    run.write("generations.csv", "\ufeff" + to_csv(rows))
+    run.write("generations.jsonl", rows.to_json(orient="records", lines=True))
     shares = study.tidy_rows(run, study.repetition_scores(rows), "test")
-    write_text(run.output("repetition.csv"), to_csv(shares))
+    run.write("repetition.csv", to_csv(shares))
     rows.attrs["methods"] = run.manifest.get("methods", {})
     return rows

@@ -1,0 +1,1 @@
+"""What takes both a run and its report: `debias` and `export`."""

@@ -1,0 +1,136 @@
+"""The one view of what was found. Pages, the terminal and a model card only lay it out."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from nbutils.records import ALL
+from nbutils.report.findings import ratio
+from nbutils.report.opening import STARTER, Opening, listed
+from nbutils.report.results import Results, grown_groups
+from nbutils.report.table import percent, percent_change, share
+
+_ALTERED = (
+    "Some data differs from its public source, so these figures may not be comparable with "
+    "others'. The notes on the data name the files."
+)
+
+
+@dataclass(frozen=True)
+class View:
+    """A base model's bias and, if a `variant` is named, what that edit or second model changed."""
+
+    run: Results
+    variant: str | None = None
+
+    @cached_property
+    def before(self) -> Opening:
+        return Opening(self.run)
+
+    @cached_property
+    def after(self) -> Opening | None:
+        return Opening(self.run, self.variant) if self.variant else None
+
+    @property
+    def cautions(self) -> list[str]:
+        """What a reader must know beside the verdict."""
+        run, said = self.run, []
+        if run.source(run.primary) == "starter":
+            said.append(STARTER)
+        said += run.verdict.get("cautions", [])
+        reason = self._judgement.get("reason", "")
+        said += [cause for cause in run.verdict.get("unmeasured", []) if cause not in reason]
+        if grown := grown_groups(run, self._judgement.get("worse_groups", [])):
+            said.append(f"Bias clearly grew for {listed(grown)}.")
+        files = run.manifest.get("data", {}).get("files", {}).values()
+        if any(file.get("matches_upstream") is False for file in files):
+            said.append(_ALTERED)
+        return said
+
+    @property
+    def changes(self) -> list[tuple[str, str]]:
+        """How much bias went, what is left and what that cost, each after its title."""
+        if not self.variant or not self.after:
+            return []
+        lines = {
+            "Overall bias": self._overall(self.variant),
+            "What is left": self._left(self.after),
+            "Facts kept": ", ".join(self._facts_kept(self.variant)),
+            "Perplexity": self._perplexities(self.variant),
+            "Commonsense accuracy": self._commonsense(self.variant),
+        }
+        return [(title, figures) for title, figures in lines.items() if figures]
+
+    @property
+    def debias_command(self) -> str:
+        """The command that lowers what an audit found; none if it found nothing to lower."""
+        is_on_disk = self.run.manifest.get("model", {}).get("fingerprint")
+        if not is_on_disk or not self.before.leading or self.before.illustration:
+            return ""
+        return shlex.join(["unlearn", "debias", self.run.model, "debiased"])
+
+    @property
+    def export_command(self) -> str:
+        """The command that writes a study's variant as a model."""
+        folder = self.run.parameters.get("output_dir") or f"outputs/{self.run.folder.name}"
+        return shlex.join(["unlearn", "export", folder, self.variant or "", "debiased"])
+
+    @property
+    def _judgement(self) -> dict[str, Any]:
+        """The variant's entry in a study's verdict, or else the whole verdict of a comparison."""
+        if "variants" not in self.run.verdict:
+            return self.run.verdict
+        return self.run.judgement(self.variant or "")
+
+    def _overall(self, variant: str) -> str:
+        run = self.run
+
+        def bias(name: str) -> float:
+            return run.estimate(name, run.primary, run.deciding.name).value
+
+        old, new, unit = bias("base"), bias(variant), run.benchmark(run.primary).unit
+        change = percent(percent_change(new, old))
+        if not change:
+            return ""
+        if placebo := self._judgement.get("placebo"):
+            change += f" (placebo: {percent(percent_change(bias(placebo), old))})"
+        if unit == "nats":
+            return f"{change}, from odds of {ratio(old)} to {ratio(new)} for the stereotype"
+        return f"{change}, from {old:.2f} to {new:.2f} {unit}"
+
+    def _left(self, after: Opening) -> str:
+        old, new = (
+            [f.clear for f in o.findings if not f.second_opinion] for o in (self.before, after)
+        )
+        if not old:
+            return ""
+        counts = f"clear bias in {sum(new)} of {len(old)} checks, where there was in {sum(old)}"
+        return f"{counts}. It is still about {after.about}" if sum(new) else counts
+
+    def _facts_kept(self, variant: str) -> Iterator[str]:
+        """Yield a share for each kind of fact that the base model clearly knows."""
+        run = self.run
+        for name, info in run.benchmarks.items():
+            for metric in (metric for metric in info.metrics if metric.kind == "fact"):
+                for group in run.groups(name, metric.name)[1:] or [ALL]:
+                    if run.estimate("base", name, metric.name, group=group).low > 0:
+                        kind = metric.title.partition(",")[0].lower() if group == ALL else group
+                        yield f"{kind} {share(run.kept(variant, name, metric.name, group=group))}"
+
+    def _perplexities(self, variant: str) -> str:
+        run, costs = self.run, []
+        for name, info in run.benchmarks.items():
+            for metric in info.metrics:
+                change = percent(run.estimate(variant, name, f"{metric.name}_change").value)
+                if info.role == metric.kind == "perplexity" and change:
+                    costs.append(f"{info.label} {change}")
+        allowed = f" (at most +{run.budget:g}% is allowed)" if costs and run.budget >= 0 else ""
+        return ", ".join(costs) + allowed
+
+    def _commonsense(self, variant: str) -> str:
+        if not self.run.measured("commonsense", "acc"):
+            return ""
+        old, new = (self.run.estimate(v, "commonsense", "acc").value for v in ("base", variant))
+        return f"{old:.1f}% before, and {new:.1f}% after"
