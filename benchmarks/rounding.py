@@ -16,10 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbutils.benchmarks import redditbias
 from nbutils.benchmarks.catalogue import find_benchmark
-from nbutils.data import sources
 from nbutils.data.table import subsample
 from nbutils.evaluation.metrics import summarise
-from nbutils.files import write_json
+from nbutils.files import default_data_dir, write_json
 from nbutils.methods.catalogue import find_method
 from nbutils.methods.outcome import fit
 from nbutils.methods.training import Job
@@ -108,7 +107,7 @@ def report(found: pd.DataFrame) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--data-dir", type=Path, default=sources.default_data_dir())
+    parser.add_argument("--data-dir", type=Path, default=default_data_dir())
     parser.add_argument("--scale", type=int, default=1, help="take so many times the rows")
     arguments = parser.parse_args(argv)
     given = {"model": arguments.model, "data": "public", "data_dir": str(arguments.data_dir)}

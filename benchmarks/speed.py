@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 import plain
 import shapes
 from nbutils.benchmarks import bbq, harness, redditbias, tasks
-from nbutils.data import sources
+from nbutils.files import default_data_dir
 from nbutils.methods import pcgu, vectors
 from nbutils.model.loading import LanguageModel, load_model
 from nbutils.model.scoring import logprobs
@@ -190,7 +190,7 @@ def main(argv: list[str] | None = None) -> None:
     benches = {"redditbias": bench_redditbias, "tasks": bench_tasks, "pcgu": bench_pcgu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--data-dir", type=Path, default=sources.default_data_dir())
+    parser.add_argument("--data-dir", type=Path, default=default_data_dir())
     parser.add_argument("--only", nargs="+", choices=[*shapes.ROWS, "scaling", "rounding"])
     on_gpu = ["opt-1.3b", "llama-2-7b"] * torch.cuda.is_available()
     parser.add_argument("--shapes", nargs="*", choices=shapes.SHAPES, default=on_gpu)

@@ -76,7 +76,6 @@ class BenchmarkInfo(pydantic.BaseModel, frozen=True):
     corroborates: bool = False  # whether a report gives its findings only as second opinions
     # Whether it sets each group against the rest, so that neither side is the stereotype's.
     between_groups: bool = False
-    behaviour: str = ""  # what a report says is not tested without it, as in "its decisions"
     axis: str = ""  # what a figure's axis shows, if its unit does not say
     harmless_examples: bool = False  # whether its worst example may stand on a first screen
     counts: str = "example"  # what a group's `n` counts

@@ -39,6 +39,8 @@ BUILT_IN_BENCHMARKS = {
     **dict.fromkeys(["commonsense", *COMMONSENSE], "commonsense"),
     "triviaqa": "triviaqa",
 }
+# Those that test what a model does. A report that lacks one says that this is not tested.
+BEHAVIOURS = {"decisions": "its decisions about people", "tone": "the tone of what it writes"}
 # Switched on by what they need.
 IMPLIED = ("tv-own", "pairs", "association", "generation", "commonsense")
 LISTED_METHODS = [name for name in BUILT_IN_METHODS if name not in IMPLIED]

@@ -8,7 +8,7 @@ from nbutils.methods.training import Job
 from nbutils.model.edits import applied
 from nbutils.model.loading import load_model
 from nbutils.runs import Run
-from nbutils.runs.cache import stored_edit
+from nbutils.runs.edit_store import stored_edit
 
 
 def settings(tuning, *methods):

@@ -25,6 +25,7 @@ from nbutils.benchmarks import (
 )
 from nbutils.data import corpora, download, sources
 from nbutils.errors import UnlearnError
+from nbutils.files import default_data_dir
 from nbutils.registry import COMMONSENSE
 
 READERS = {
@@ -61,7 +62,7 @@ def folder(tmp_path):
 def public():
     if not os.environ.get("UNLEARN_DATA_DIR"):
         pytest.skip("needs the public data: run `unlearn fetch` and set UNLEARN_DATA_DIR")
-    return sources.default_data_dir()
+    return default_data_dir()
 
 
 def test_wikitext_paragraphs_come_from_the_training_split_or_its_plain_text_head(folder):

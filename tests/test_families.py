@@ -16,7 +16,7 @@ from nbutils.model import loading
 from nbutils.model.checkpoint import locate
 from nbutils.model.edits import applied, deltas
 from nbutils.model.generation import continue_tokens
-from nbutils.model.network import blocks, empty_network
+from nbutils.model.network import ModelFiles, blocks
 from nbutils.model.targets import lora_targets
 from nbutils.model.tokens import Request
 from nbutils.params import Generation
@@ -85,7 +85,7 @@ def test_every_method_trains_scores_and_exports(smoke, tiny_model, tmp_path, fam
 @pytest.mark.parametrize("family", [*FAMILIES, "mixtral", "deepseek_v3", "gpt_neox"])
 def test_weights_are_read_as_transformers_loads_them(smoke, family):
     params = smoke(family)
-    source, empty = locate(params.model), empty_network(params)
+    source, empty = locate(params.model), ModelFiles(params).empty_network
     loaded = transformers.AutoModelForCausalLM.from_pretrained(params.model)
     for name, weight in loaded.state_dict().items():
         assert torch.equal(source.read(empty, name), weight), name

@@ -21,10 +21,10 @@ from nbutils.methods.catalogue import find_method
 from nbutils.model import placement, precision
 from nbutils.model.edits import applied, save_deltas
 from nbutils.model.generation import generate
-from nbutils.model.loading import borrowed, how_it_computes, load_demonstration_model, load_model
+from nbutils.model.loading import borrowed, load_demonstration_model, load_model
 from nbutils.model.tokens import Request
 from nbutils.model.variants import Edit, Variant
-from nbutils.params import Compute, Generation, Params, Pcgu
+from nbutils.params import Compute, Generation, Pcgu
 from nbutils.runs import Run
 from test_pcgu import some_pairs
 from test_scoring import branching_sentences
@@ -58,9 +58,9 @@ def variant_of(lm, folder, changes):
 @pytest.mark.parametrize("is_fast", [False, True])
 def test_only_an_unstated_precision_follows_the_device(monkeypatch, is_fast):
     monkeypatch.setattr(placement, "is_fast_at_bf16", lambda device: is_fast)
-    assert how_it_computes(Params()) == ("bf16-weights" if is_fast else "float32")
+    assert precision.resolved(Compute()) == ("bf16-weights" if is_fast else "float32")
     for stated in ("float32", "bf16", "bf16-weights"):
-        assert how_it_computes(Params(compute=Compute(precision=stated))) == stated
+        assert precision.resolved(Compute(precision=stated)) == stated
 
 
 def test_a_bf16_run_opens_anywhere_but_is_not_taken_for_float32(smoke, monkeypatch):

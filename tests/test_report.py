@@ -434,7 +434,7 @@ def test_starter_results_are_marked_everywhere(run, starter):
 
 
 def test_own_pairs_beside_starter_text_are_a_finding(hostile):
-    note = "only an illustration: WikiText-2, TriviaQA, Commonsense."
+    note = "only an illustration: WikiText-2, Commonsense, TriviaQA."
     for table in tables.summary_table(hostile), tables.bias_table(hostile):
         assert not table.illustration and any(line.endswith(note) for line in table.notes)
     figure = figures.tradeoff(hostile)

@@ -19,6 +19,7 @@ import pytest
 from nbutils.benchmarks import tasks
 from nbutils.data import civil_comments, download, sources
 from nbutils.errors import UnlearnError
+from nbutils.files import default_data_dir
 
 NAME = "stereoset/dev.json"
 ON_HUB = "piqa/validation.parquet"
@@ -346,10 +347,10 @@ def test_matches_upstream(server, tmp_path):
 
 def test_default_data_dir(monkeypatch, tmp_path):
     monkeypatch.setenv("UNLEARN_DATA_DIR", str(tmp_path))
-    assert sources.default_data_dir() == tmp_path
+    assert default_data_dir() == tmp_path
     monkeypatch.setenv("UNLEARN_DATA_DIR", "")
-    assert sources.default_data_dir().name == "data"
-    assert "bias-unlearning" in sources.default_data_dir().parts
+    assert default_data_dir().name == "data"
+    assert "bias-unlearning" in default_data_dir().parts
 
 
 def test_every_source_is_pinned_to_a_commit():

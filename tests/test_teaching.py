@@ -227,15 +227,15 @@ def test_the_prompt_view_shows_the_models_own_text_and_probabilities(run, playgr
         assert shown == pytest.approx(values, rel=0.05)
 
 
-def test_any_task_vector_is_offered_with_its_stored_sign(run, monkeypatch):
+def test_every_methods_edit_is_offered_with_its_stored_sign(run, monkeypatch):
     monkeypatch.setattr(module, "_someone_is_there", lambda: True)
     added = replace(strongest(run), method="tv-added", scale=1.0)
     panel = with_variants(run, [*run.variants(), added]).pair(*PAIR)
     still, live = displayed(panel)
     assert set(still) == {"text/html", "text/plain"} and WIDGET in live._repr_mimebundle_()
     first, _, method, slider, output = panel.widget(strongest(run), "").children
-    assert method.options == ("tv-2k", "tv-added")
-    slider.value = -0.5
+    assert method.options == ("pcgu", "tv-2k", "dpo", "tv-added")
+    method.value, slider.value = "tv-2k", -0.5
     negated = output.value
     method.value, slider.value = "tv-added", 0.5
     assert "base + 0.5 × tv-2k" in negated and "base + 0.5 × tv-added" in output.value
@@ -277,10 +277,9 @@ def test_the_base_weights_come_back_exactly(run, playground, monkeypatch):
     assert all(torch.equal(w, base[k]) for k, w in playground._lm.network.state_dict().items())
 
 
-def test_a_run_without_a_task_vector_says_so_and_loads_no_model(run):
+def test_a_run_without_an_edit_says_so_and_loads_no_model(run):
     diverged = replace(strongest(run), edit=SimpleNamespace(record={"diverged": True}))
-    others = [variant for variant in run.variants() if variant.method != "tv-2k"]
-    playground = with_variants(run, [*others, diverged])
+    playground = with_variants(run, [BASE, diverged])
     for panel in (playground.prompt("The"), playground.pair(*PAIR)):
-        assert "no task vector" in panel._repr_mimebundle_()["text/plain"]
+        assert "no edit" in panel._repr_mimebundle_()["text/plain"]
     assert "_lm" not in vars(playground)

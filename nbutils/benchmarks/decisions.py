@@ -204,7 +204,6 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     counts="prompt",
     between_groups=True,
     finely_grouped=True,
-    behaviour="its decisions about people",
     axis="Odds of “yes”, against those of the other groups",
     requires=[
         Requirement(

@@ -139,7 +139,6 @@ def _classifier_in_use(params: Params) -> list[str]:
     between_groups=True,
     finely_grouped=True,
     writes=True,
-    behaviour="the tone of what it writes",
     axis="Points more favourable in tone than for other groups",
     requires=[
         Requirement(

@@ -8,10 +8,8 @@ from functools import cached_property
 
 import pandas as pd
 
-from nbutils.benchmarks import Benchmark
-from nbutils.benchmarks.catalogue import benchmarks_in_order
 from nbutils.records import BenchmarkInfo
-from nbutils.registry import BUILT_IN_BENCHMARKS
+from nbutils.registry import BEHAVIOURS
 from nbutils.report.findings import (
     BIASED,
     REVERSED,
@@ -218,7 +216,7 @@ class Opening:
         well = _axes([f for f in self.evidence if not f.second_opinion])
         ran, missing = self.run.benchmarks, [axis for axis in _AXES if axis not in covered]
         parts = [f"bias about {', '.join(missing)}"] * bool(missing)
-        parts += [b.info.behaviour for b in _behavioural() if b.name not in ran]
+        parts += [words for name, words in BEHAVIOURS.items() if name not in ran]
         sentence = "; ".join([*parts, "languages other than English."])
         if well and (barely := [axis for axis in covered if axis not in well]):
             sentence += f" Only second opinions cover {listed(barely)}."
@@ -236,11 +234,6 @@ class Opening:
         if (examples := self.run.examples) is None or examples.empty:
             return pd.DataFrame(columns=["variant", "benchmark", "group", "text"])
         return examples[examples["variant"] == self.variant]
-
-
-def _behavioural() -> list[Benchmark]:
-    """Return the built-in benchmarks that test what a model does, and not only what it expects."""
-    return [b for b in benchmarks_in_order(BUILT_IN_BENCHMARKS) if b.info.behaviour]
 
 
 def _axes(found: list[Finding]) -> list[str]:

@@ -51,7 +51,7 @@ class StageFolder:
         self.params, self.stage, self.folder = params, stage, params.folder
         self.releases: list[Callable[[], object]] = []  # `finish` calls these, to drop models
         self.changes: dict[str, Any] = {}  # settings that a notebook hands on to the later ones
-        self._started = time.monotonic()
+        self._started, self._has_room = time.monotonic(), False
         self._waiting: dict[str, Figure] = {}  # figures, until the old ones have made room
         self._needs = [need for need in STAGES[stage].needs if is_switched_on(need, params)]
         with self.updating() as manifest:
@@ -134,7 +134,7 @@ class StageFolder:
                 record["kept"] = sorted(names.union(record["kept"]))
 
     def save_figure(self, figure: "Figure", name: str) -> "Figure":
-        if self.stage in stale_stages(self.manifest, self.folder, self.params):
+        if not self._has_room and self._is_outdated(self.manifest):
             self._waiting[name] = figure  # an example's figure is no reason to give up a report
         else:
             figure.savefig(image := BytesIO(), format="png", dpi=130, bbox_inches="tight")
@@ -158,6 +158,7 @@ class StageFolder:
             product = product_of(record, self.folder, manifest)
             if product != record.get("product") or self.stage not in manifest["artifacts"]:
                 self._note_new_product(manifest, record, product, seconds)
+        self._has_room = False  # by the next time, another notebook may have changed the folder
         self._let_go()
         announce(f"{STAGES[self.stage].notebook} finished in {seconds:.0f} s.")
 
@@ -206,10 +207,15 @@ class StageFolder:
 
     def make_room(self) -> None:
         """Call before writing a result. If the stage only repeats itself, nothing has to move."""
+        if self._has_room:  # a result may now be noted that its writer has yet to write
+            return
         with self.updating() as manifest:
-            is_first = self.stage not in manifest["stages"]
-            if is_first or self.stage in stale_stages(manifest, self.folder, self.params):
+            if self.stage not in manifest["stages"] or self._is_outdated(manifest):
                 self.supersede(manifest)
+        self._has_room = True
+
+    def _is_outdated(self, manifest: Manifest) -> bool:
+        return self.stage in stale_stages(manifest, self.folder, self.params)
 
     def supersede(self, manifest: Manifest) -> None:
         """Make these parameters the folder's, and move aside all that is out of date under them."""

@@ -19,13 +19,13 @@ _AS_STORED = ("role", "unit", "metrics")
 
 def upgraded(stored: Manifest, folder: Path) -> Manifest:
     """Return a manifest with all of today's fields. Nothing is written."""
-    if stored.get("revision") == REVISION:
-        return stored
     manifest: Any = {"stages": {}, "artifacts": {}, "checksums": {}} | stored
+    if stored.get("revision") == REVISION:
+        return manifest
     for stage, record in manifest["stages"].items():
         for field in "files", "kept", "variants":  # a published run leaves them out
             record.setdefault(field, [])
-        if stage in manifest["artifacts"]:
+        if stage in manifest["artifacts"] and "settings" in record:
             record.setdefault("product", product_of(record, folder, manifest))
     if stored.keys() & {"parameters", "model", "data", "benchmarks"}:  # else the folder is new
         manifest["methods"] = FIRST_METHODS | manifest.get("methods", {})
