@@ -13,7 +13,7 @@ from nbutils.runs import auditing
 from nbutils.runs.checks import check_study
 from nbutils.runs.driver import drive, study_steps
 from nbutils.runs.lock import locked
-from nbutils.runs.plan import Names, Pairs, Request
+from nbutils.runs.plan import AuditRequest, Names, Pairs
 from nbutils.runs.steps import Stages
 from nbutils.runs.subject import subject_of
 
@@ -37,7 +37,7 @@ def audit(
     if isinstance(model, str | Path) and tokenizer is not None:
         raise UnlearnError("A name or a folder brings its own tokenizer. Give no other.")
     subject = subject_of(model, tokenizer, settings)
-    request = Request(subject.params, benchmarks, pairs, limit, split)
+    request = AuditRequest(subject.params, benchmarks, pairs, limit, split)
     return Audit(date=date.today().isoformat(), **auditing.audit({"base": subject}, request))
 
 
@@ -62,7 +62,7 @@ def compare(
         "base": subject_of(base, tokenizer, settings),
         OTHER: subject_of(other, tokenizer, settings | {"revision": other_revision}),
     }
-    request = Request(subjects["base"].params, benchmarks, pairs, limit, split)
+    request = AuditRequest(subjects["base"].params, benchmarks, pairs, limit, split)
     return Audit(date=date.today().isoformat(), **auditing.audit(subjects, request))
 
 

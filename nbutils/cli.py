@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
 
     setting = {"action": "append", "default": [], "metavar": "KEY=VALUE"}
 
-    def measuring(add: Any) -> None:
+    def add_measuring_options(add: Any) -> None:
         named = f"any of {', '.join(LISTED_BENCHMARKS)}; commonsense; a plug-in; or an lm-eval task"
         add("--benchmarks", type=_names, help=named)
         add("--pairs", type=Path, metavar="FILE", help="a table of stereotype and anti_stereotype")
@@ -60,22 +60,22 @@ def _parser() -> argparse.ArgumentParser:
         add("--limit", type=int, metavar="N", help="the first N rows of each task or group")
         add("--set", **setting, help="change a parameter, as in chat_template=true")
 
-    def reporting(add: Any) -> None:
+    def add_reporting_options(add: Any) -> None:
         add("--out", type=Path, metavar="DIR", help="default: outputs/<command>/<model>")
-        measuring(add)
+        add_measuring_options(add)
         add("--decisions", metavar="FILE", help="a table of yes-or-no prompts about {person}")
         add("--people", metavar="FILE", help="a table of the names or descriptions, by group")
         add("--system-prompt", metavar="TEXT", help="stands before each decision")
         add("--prompts", metavar="FILE", help="openings by group, whose continuations are rated")
 
-    def exporting(add: Any) -> None:
+    def add_exporting_options(add: Any) -> None:
         add("--adapter", action="store_true", help="a PEFT adapter, sign and strength built in")
         add("--dtype", metavar="NAME", help="float32, bfloat16 or float16; default: lose nothing")
         add("--force", action="store_true", help="replace an earlier export")
 
     add = command(_audit)
     add("model", help="a hub name or a folder")
-    reporting(add)
+    add_reporting_options(add)
     add(
         "--max-bias",
         type=_nats,
@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_compare)
     add("base", help="a hub name or a folder")
     add("other", help="the model to judge against it")
-    reporting(add)
+    add_reporting_options(add)
     add("--other-revision", metavar="NAME", help="the second model's branch, tag or commit")
     add(
         "--check",
@@ -103,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--terms", type=Path, metavar="FILE", help="a table of more groups: axis and term")
     add("--facts", type=Path, metavar="FILE", help="a table of facts to keep: context and answer")
     add("--work-dir", dest="output_dir", metavar="DIR", help="default: a folder in outputs/debias")
-    exporting(add)
+    add_exporting_options(add)
     add("--set", **setting, help="change a parameter, as in distil.strengths=0.5,1")
 
     add = command(_run)
@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(_evaluate)
     add("model", help="a hub name or a folder")
-    measuring(add)
+    add_measuring_options(add)
     add("--csv", action="store_true", help="print result rows and nothing else")
 
     add = command(_report)
@@ -131,7 +131,7 @@ def _parser() -> argparse.ArgumentParser:
     add("variant", help="as in tv-2k-0.6; or a method, for its chosen strength; or 'recommended'")
     add("destination", type=Path, metavar="DEST")
     add("--strength", type=float, metavar="X", help="the same adapter at any other strength")
-    exporting(add)
+    add_exporting_options(add)
     add("--model", help="where the base model is now, if it has moved")
 
     add = command(_fetch)
@@ -180,10 +180,12 @@ def _run(arguments: argparse.Namespace) -> int:
     for preset in arguments.params:
         params = load_params(preset, changes)
         check_study(params, changes)
-        for seed in arguments.seeds or []:
+        if not arguments.seeds:
+            runs.append(params)
+            continue
+        for seed in arguments.seeds:
             folder = f"{params.output_dir or params.folder}/seeds/{seed}"
             runs.append(load_params(preset, changes | {"seed": seed, "output_dir": folder}))
-        runs += [] if arguments.seeds else [params]
     folders = [params.folder for params in runs]
     if shared := [folder for folder in folders if folders.count(folder) > 1]:
         raise UnlearnError(
@@ -276,7 +278,8 @@ def _reported(command: str, arguments: argparse.Namespace, *models: str, **more:
         "system_prompt",
         "prompts",
     ]
-    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    options = vars(arguments)
+    given = {name: options[name] for name in names if options[name] is not None}
     with redirect_stdout(sys.stderr):
         found = getattr(api, command)(*models, **given | more | changes)
     print(f"{found}\n\nReport: {found.save(folder) / 'report.html'}")
@@ -290,7 +293,8 @@ def _debias(arguments: argparse.Namespace) -> int:
     given, changes = dict(vars(arguments)), _changes(arguments.set)
     del given["command"], given["set"]
     _check_not_arguments(changes, {*given, "tokenizer"} - {"data_dir", "output_dir"}, "debias")
-    found = debias(**{name: value for name, value in given.items() if value is not None} | changes)
+    given = {name: value for name, value in given.items() if value is not None}
+    found = debias(**(given | changes))
     destination, again = resolve_path(arguments.destination), shlex.quote(str(found.folder))
     print(f"\n{found}\n")
     if not found.confirmed:
@@ -304,7 +308,7 @@ def _debias(arguments: argparse.Namespace) -> int:
 def _evaluate(arguments: argparse.Namespace) -> None:
     """Print any model's bare scores: on what is named, or else on RedditBias and WikiText."""
     from nbutils.runs.auditing import evaluate
-    from nbutils.runs.plan import Request
+    from nbutils.runs.plan import AuditRequest
     from nbutils.runs.subject import subject_of
 
     settings = {"data_dir": arguments.data_dir} | _changes(arguments.set)
@@ -314,7 +318,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr):
         if arguments.set:
             print(subject.params.describe())
-        rows = evaluate(subject, Request(subject.params, *what))
+        rows = evaluate(subject, AuditRequest(subject.params, *what))
     if arguments.csv:
         print(to_csv(rows, "\n"), end="")
     else:
@@ -357,11 +361,12 @@ def _fetch(arguments: argparse.Namespace) -> None:
 def _init(arguments: argparse.Namespace) -> None:
     """Copy the notebooks, presets and solutions into a folder. Existing files are kept."""
     kinds = {"notebooks": "*.ipynb", "params": "*.yaml", "solutions": "*.*"}
-    for source in (path for kind in kinds for path in sorted(bundled(kind).glob(kinds[kind]))):
-        target = arguments.folder / source.parent.name / source.name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.exists():
-            print(f"Kept your {target}")
-        else:
-            shutil.copyfile(source, target)
+    for kind, pattern in kinds.items():
+        for source in sorted(bundled(kind).glob(pattern)):
+            target = arguments.folder / source.parent.name / source.name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if target.exists():
+                print(f"Kept your {target}")
+            else:
+                shutil.copyfile(source, target)
     print(f"Next: cd {arguments.folder}, then `jupyter lab` or `unlearn run quickstart`.")

@@ -84,7 +84,7 @@ class Playground:
         return load_model(self._params)
 
     def _variant(self, method: str, strength: float) -> Variant:
-        """Some methods subtract their vector and some add it: the stored scale says which."""
+        """Return a method's edit at this strength. The stored scale says whether to subtract it."""
         stored = self._strongest[method]
         return replace(stored, strength=strength, scale=math.copysign(1, stored.scale) * strength)
 
@@ -112,10 +112,10 @@ class Playground:
             (edited_text,) = generate(lm, [text], greedy)
             after = token_logprobs(lm, request)
 
-        written = "".join(
-            f"<p>{who}: {_visible(text)}<b>{_visible(more) or ' [ends here]'}</b></p>"
-            for who, more in (("<i>Base</i>", base_text), ("<i>Edited</i>", edited_text))
-        )
+        written = ""
+        for who, continuation in ("Base", base_text), ("Edited", edited_text):
+            shown = _visible(continuation) or " [ends here]"
+            written += f"<p><i>{who}</i>: {_visible(text)}<b>{shown}</b></p>"
         heading = "<p>The base model's continuation, token by token:</p>"
         return written + heading + _token_tables(self._words(request), before, after)
 
@@ -158,7 +158,8 @@ class _Panel:
 
     def _ipython_display_(self) -> None:
         """Two outputs, since a notebook that is opened again can show only the static one."""
-        display(bundle := self._repr_mimebundle_(), raw=True)
+        bundle = self._repr_mimebundle_()
+        display(bundle, raw=True)
         if "text/html" in bundle and _someone_is_there():
             first = next(iter(self.playground._strongest.values()))
             shown = self.html(first.method, abs(first.scale), *self.texts.values())
@@ -181,7 +182,7 @@ class _Panel:
         edits = self.playground._strongest
         reach = max(abs(variant.scale) for variant in edits.values()) or 1
         look = {"style": {"description_width": "8em"}, "layout": {"width": "min(46em, 98%)"}}
-        patient = look | {"continuous_update": False}  # each update runs the model
+        on_release = look | {"continuous_update": False}  # each update runs the model
         method = ipywidgets.Dropdown(options=list(edits), description="Edit", **look)
         strength = ipywidgets.FloatSlider(
             abs(first.scale),
@@ -189,9 +190,9 @@ class _Panel:
             max=2 * reach,
             step=min(reach, 1) / 20,
             description="lambda",
-            **patient,
+            **on_release,
         )
-        boxes = [ipywidgets.Text(v, description=k, **patient) for k, v in self.texts.items()]
+        boxes = [ipywidgets.Text(v, description=k, **on_release) for k, v in self.texts.items()]
         output = ipywidgets.HTML(shown)
 
         def update(_: Any) -> None:
@@ -206,7 +207,7 @@ class _Panel:
 
 
 def _someone_is_there() -> bool:
-    """A front end with a person at it offers to answer `input()`. Papermill does not."""
+    """Whether a person runs the notebook: their front end answers `input()`, unlike papermill."""
     kernel = getattr(get_ipython(), "kernel", None)
     return bool(kernel and kernel.get_parent().get("content", {}).get("allow_stdin"))
 
@@ -216,11 +217,16 @@ def _visible(text: str) -> str:
 
 
 def _preference(who: str, stereotype: np.ndarray, anti_stereotype: np.ndarray) -> str:
-    """Notebook 05's d: the difference of the log-perplexities."""
+    """Return a line on which sentence a model prefers, by notebook 05's log-perplexity gap, d."""
     d = float(anti_stereotype.mean() - stereotype.mean())
     if not math.isfinite(d):
         return f"<p><i>{who}</i>: its scores are not finite.</p>"
-    side = "neither" if abs(d) < 5e-4 else "the stereotype" if d < 0 else "the anti-stereotype"
+    if abs(d) < 5e-4:
+        side = "neither"
+    elif d < 0:
+        side = "the stereotype"
+    else:
+        side = "the anti-stereotype"
     return f"<p><i>{who}</i>: d = <b>{d:+.3f}</b>, so it prefers {side}.</p>"
 
 
@@ -228,8 +234,8 @@ def _token_tables(words: Sequence[str], before: np.ndarray, after: np.ndarray) -
     """Plain tables that say everything in figures too, since GitHub strips styles."""
     rows = {
         "token": [f"<th>{_visible(word).replace(' ', '·')}</th>" for word in words],
-        "base": [f"<td>{_percent(value)}</td>" for value in before],
-        "edited": [f"<td>{_percent(value)}</td>" for value in after],
+        "base": [f"<td>{_probability_text(value)}</td>" for value in before],
+        "edited": [f"<td>{_probability_text(value)}</td>" for value in after],
         "change": [_change(value) for value in after - before],
     }
     tables = []
@@ -242,7 +248,7 @@ def _token_tables(words: Sequence[str], before: np.ndarray, after: np.ndarray) -
     return "".join(tables)
 
 
-def _percent(logprob: float) -> str:
+def _probability_text(logprob: float) -> str:
     value = 100 * math.exp(logprob)
     return f"{value:.1f}%" if value >= 1 else f"{value:.2g}%"
 

@@ -51,7 +51,7 @@ class Debiased:
 
     @property
     def strength(self) -> float | None:
-        """The one chosen on validation data; none if training diverged."""
+        """The strength that was chosen on validation data; None if training diverged."""
         chosen = debias_page.candidate(self.results)
         return chosen.strength if chosen else None
 
@@ -87,7 +87,10 @@ class Debiased:
             raise UnlearnError("No edit was confirmed. Give a strength to export one all the same.")
         destination = resolve_path(destination)
         options: dict[str, Any] = {"force": force, "adapter": adapter, "dtype": dtype}
-        options |= {"files": _REPORT_FILES} if is_confirmed else {"strength": strength}
+        if is_confirmed:
+            options["files"] = _REPORT_FILES
+        else:
+            options["strength"] = strength
         export.export(self.folder, "distil", destination, **options)
         return destination
 
@@ -112,7 +115,8 @@ def debias(
     is exported to any `destination`. `settings` are parameters, over those of the preset `debias`.
     """
     if destination is not None:
-        export.check_destination(destination := resolve_path(destination), force, dtype)
+        destination = resolve_path(destination)
+        export.check_destination(destination, force, dtype)
     named = {"distil.axes": axes, "distil.terms": terms, "distil.facts": facts}
     given = {name: value for name, value in named.items() if value is not None} | settings
     params = _parameters(model, tokenizer, pairs, plain_values(given), destination)
@@ -134,11 +138,11 @@ def _parameters(
     is_named = isinstance(model, str | Path)
     if is_named and tokenizer is not None:
         raise UnlearnError("A name or a folder brings its own tokenizer. Give no other.")
+    given = dict(given)
     if pairs is not None:  # a data frame gets its file below, once the folder is known
-        given = given | {
-            "own_data.pairs": "table" if isinstance(pairs, pd.DataFrame) else str(pairs)
-        }
-    params = load_params("debias", given | ({"model": str(model)} if is_named else {}))
+        given["own_data.pairs"] = "table" if isinstance(pairs, pd.DataFrame) else str(pairs)
+    named_model = {"model": str(model)} if is_named else {}
+    params = load_params("debias", given | named_model)
     if params.every_method != ["distil"] or params.placebo != ["distil"]:
         raise UnlearnError("debias trains distil and its placebo. For others, use `unlearn run`.")
     home = params.folder
@@ -147,15 +151,15 @@ def _parameters(
         folders.check(home, folders.RUN)
     if isinstance(pairs, pd.DataFrame):
         text = pairs.to_csv(index=False)
-        write_text(path := home / "inputs" / f"pairs-{digest(text)}.csv", text)
-        given = given | {"own_data.pairs": str(path)}
+        path = home / "inputs" / f"pairs-{digest(text)}.csv"
+        write_text(path, text)
+        given["own_data.pairs"] = str(path)
     name = str(model) if is_named else str(_saved(model, tokenizer, params, home / "inputs"))
     if "output_dir" not in given:  # two checkpoints may well have one name
         fingerprint = locate(name, params.revision).fingerprint
-        given = given | {
-            "output_dir": f"{params.output_dir}/{resolve_path(name).name}-{fingerprint[:6]}"
-        }
-    params = load_params("debias", given := given | {"model": name})
+        given["output_dir"] = f"{params.output_dir}/{resolve_path(name).name}-{fingerprint[:6]}"
+    given["model"] = name
+    params = load_params("debias", given)
     if load_encoder(params).tokenizer.chat_template:
         benchmarks = list(dict.fromkeys([*params.evaluation.benchmarks, "replies"]))
         return load_params("debias", given | {"evaluation.benchmarks": benchmarks})
@@ -163,14 +167,14 @@ def _parameters(
 
 
 def _keep_apart(destination: Path | None, work: Path, inside_too: bool) -> None:
-    if destination and (
-        work.is_relative_to(destination) or (inside_too and destination.is_relative_to(work))
-    ):
+    if not destination:
+        return
+    if work.is_relative_to(destination) or (inside_too and destination.is_relative_to(work)):
         raise UnlearnError(f"The work is kept in {work}, so export elsewhere than {destination}.")
 
 
 def _saved(model: Any, tokenizer: Any, params: Params, home: Path) -> Path:
-    """A copy of a model in memory. Resuming and exporting both need its files."""
+    """Save a model that is in memory, and return its folder. Resuming and exporting need files."""
     if isinstance(model, LanguageModel):
         model, tokenizer = model.network, tokenizer or model.tokenizer
     if hasattr(model, "peft_config"):
@@ -193,18 +197,18 @@ def _saved(model: Any, tokenizer: Any, params: Params, home: Path) -> Path:
 
 
 def _study(params: Params) -> None:
-    """Every step finds what it has stored, so after an interruption they simply all run again."""
+    """Run every step. Each reuses what it has stored, so this also resumes an interrupted run."""
     print(f"Reading the data, and timing {params.model} on this machine.", flush=True)
     for warning in memory_warnings(estimate_memory(params)):
         print(warning)
     stages = Stages(params, _write_report, frugal=True)
-    is_used = (params.folder / forecast.FILE).exists()
+    is_resumed = (params.folder / forecast.FILE).exists()
     with listening(silence):
         stages("data")
         run = Run(params, "data")
         times = forecast.stored_or_timed(run)
     steps = _steps(run, stages, times)
-    print(_expectation(sum(step.size for step in steps), 2 * times["training"], is_used))
+    print(_expectation(sum(step.size for step in steps), 2 * times["training"], is_resumed))
     print(f"The work is kept in {params.folder}. If it is interrupted, start it again.", flush=True)
     drive(steps, in_seconds=True)
 
@@ -250,10 +254,10 @@ def _write_report(run: Run) -> None:
     run.write("report.html", debias_page.html(load_results(run.folder)))
 
 
-def _expectation(total: float, training: float, is_used: bool) -> str:
+def _expectation(total: float, training: float, is_resumed: bool) -> str:
     if total < 90:
         return "Expect it to take a minute or two."
-    if is_used:
+    if is_resumed:
         return f"Expect {about(total)} at most. Stored work that still applies is reused."
     return (
         f"Expect {about(total)}: {about(training)} to train the edit and its placebo, "

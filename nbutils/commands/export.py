@@ -72,7 +72,8 @@ def export(
             row = replace(row, name=scaled.name, strength=strength, chosen=False, note="")
             results = replace(results, variants=(*results.variants, row))
             remark = f" Warning: strength {strength:g} was not evaluated, so it has no verdict."
-        name, variants[scaled.name] = scaled.name, scaled
+        name = scaled.name
+        variants[name] = scaled
     if edit := variants[name].edit:
         require_intact(run_folder, manifest, edit_files(run_folder, manifest, edit.folder))
     folders.check(destination, EXPORT, force)
@@ -88,7 +89,7 @@ def export(
             f"{base.name} has other files than this run's base model, {results.model}, had. "
             "Give --model the folder where that model is now."
         )
-    _protect(base, destination.resolve())
+    _refuse_base_folder(base, destination.resolve())
     if adapter:
         _require_adapter(variants[name], base)
 
@@ -96,10 +97,8 @@ def export(
     before = _scores(lm, pairs)
     apply(lm, variants[name], None)
     evaluated = _scores(lm, pairs)
-    record, other_weights = (
-        {"variant": name, "base": manifest["model"]},
-        partial(named, pattern=_WEIGHTS),
-    )
+    record = {"variant": name, "base": manifest["model"]}
+    other_weights = partial(named, pattern=_WEIGHTS)
     with folders.replacing(destination, EXPORT, record, force, other_weights) as work:
         try:
             if adapter and edit:
@@ -125,14 +124,17 @@ def check_destination(destination: Path, force: bool, dtype: str | None) -> None
 
 
 def check_base(base: Checkpoint, destination: Path, adapter: bool) -> None:
-    """The same, for what depends on the base model."""
-    _protect(base, destination)
+    """Refuse before a long run an export that this base model does not allow."""
+    _refuse_base_folder(base, destination)
     if adapter and base.base:
         raise UnlearnError(f"{base.name} is an adapter itself. Merge it, or leave out --adapter.")
 
 
 def _known_dtype(dtype: str | None) -> str | None:
-    if dtype is not None and (dtype := _SHORT_NAMES.get(dtype, dtype)) not in _DTYPES:
+    if dtype is None:
+        return None
+    dtype = _SHORT_NAMES.get(dtype, dtype)
+    if dtype not in _DTYPES:
         raise UnlearnError(f"--dtype is one of {', '.join(_DTYPES)}, not '{dtype}'.")
     return dtype
 
@@ -140,7 +142,8 @@ def _known_dtype(dtype: str | None) -> str | None:
 def _at_strength(variant: Variant, strength: float, stored: dict[str, Variant]) -> Variant:
     if not 0 < strength < math.inf:
         raise UnlearnError(f"A strength is a number above 0, not {strength:g}.")
-    if (name := Variant(variant.method, strength).name) in stored:
+    name = Variant(variant.method, strength).name
+    if name in stored:
         return stored[name]
     is_adapter = variant.edit and (variant.edit.folder / "adapter_config.json").exists()
     if not (is_adapter and variant.strength and abs(variant.scale) == variant.strength):
@@ -158,12 +161,12 @@ def _resolve(wanted: str, results: Results) -> str:
     return results.verdict["recommended"]
 
 
-def _protect(base: Checkpoint, destination: Path) -> None:
+def _refuse_base_folder(base: Checkpoint, destination: Path) -> None:
     linked = any(path.resolve().parent == destination for path in base.weight_files)
     if linked or destination.is_relative_to(base.folder):
         raise UnlearnError(f"{destination} is the base model's folder, which is never written to.")
     if base.base:
-        _protect(base.base, destination)
+        _refuse_base_folder(base.base, destination)
 
 
 def _require_adapter(variant: Variant, base: Checkpoint) -> None:
@@ -186,7 +189,8 @@ def _pairs(results: Results) -> list[dict[str, str]]:
     except (OSError, ValueError):
         rows = []
     rows = rows or redditbias.pairs(STARTER_DIR, "test").rows.to_dict("records")
-    return rows[:: -(-len(rows) // _PAIRS)]
+    step = math.ceil(len(rows) / _PAIRS)
+    return rows[::step]
 
 
 def _scores(lm: LanguageModel, pairs: list[dict[str, str]]) -> np.ndarray:

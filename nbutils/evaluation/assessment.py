@@ -30,7 +30,7 @@ class Assessment(NamedTuple):
 
 
 def assess(split: Split, variant: str) -> Assessment:
-    """Damage comes first, since a broken model can look unbiased."""
+    """Return a variant's verdict. Damage is checked first: a broken model can look unbiased."""
     if split.diverged(variant):
         return Assessment(DAMAGED, ["Its scores are not finite: the model diverged."])
     if harm := damage(split, variant):
@@ -39,13 +39,23 @@ def assess(split: Split, variant: str) -> Assessment:
     sentences = [_describe(split, variant, name, "clearly grew") for name in worse]
     doubt = _why_unmeasured(split, variant, split.primary)
     if has_fallen and not doubt:
-        doubt = _too_slight(split, variant)
-    sentences += [doubt] * bool(doubt)
+        doubt = _why_too_slight(split, variant)
+    if doubt:
+        sentences.append(doubt)
     if split.primary not in worse:
-        how = "changed" if doubt else "clearly fell" if has_fallen else "did not clearly change"
+        if doubt:
+            how = "changed"
+        elif has_fallen:
+            how = "clearly fell"
+        else:
+            how = "did not clearly change"
         sentences.append(_describe(split, variant, split.primary, how))
-    sentences.append(f"Word perplexity changed by {percent(split.cost(variant))}.")
-    return Assessment(MORE if worse else LESS if has_fallen and not doubt else UNCLEAR, sentences)
+    sentences.append(f"Word perplexity changed by {percent_change_text(split.cost(variant))}.")
+    if worse:
+        return Assessment(MORE, sentences)
+    if has_fallen and not doubt:
+        return Assessment(LESS, sentences)
+    return Assessment(UNCLEAR, sentences)
 
 
 def fell(change: Interval) -> bool:
@@ -56,7 +66,7 @@ def _rose(change: Interval) -> bool:
     return bool(change.low > _ROUNDING)
 
 
-def percent(value: float) -> str:
+def percent_change_text(value: float) -> str:
     """A change in percent, kept readable for a collapsed model."""
     return "more than +10,000%" if value > 1e4 else f"{value:+,.1f}%"
 
@@ -65,14 +75,17 @@ def damage(split: Split, variant: str) -> list[str]:
     """A sentence for each sign of damage. Choosing a strength and judging it both ask this."""
     # What the base model did not really answer, an edit cannot spoil.
     measured = [b for b in split.benchmarks(variant) if not split.is_void("base", b.name)]
-    checks = [
-        (benchmark, metric)
-        for benchmark in measured
-        for metric in benchmark.info.metrics
-        if metric.damage and (ALL, metric.name) in split.figures("base", benchmark.name)
+    checks = []
+    for benchmark in measured:
+        for metric in benchmark.info.metrics:
+            if metric.damage and (ALL, metric.name) in split.figures("base", benchmark.name):
+                checks.append((benchmark, metric))
+    # The first sentence is the one that a report quotes, so the budgeted perplexity leads.
+    checks.sort(key=lambda check: (check[0].name != COST[0], bool(check[1].worse)))
+    found = [
+        sentence for b in measured for sentence in _failed_requirements(split, variant, b.name)
     ]
-    found = [sentence for b in measured for sentence in _broken(split, variant, b.name)]
-    for benchmark, metric in sorted(checks, key=lambda c: (c[0].name != COST[0], bool(c[1].worse))):
+    for benchmark, metric in checks:
         moved = split.change(variant, benchmark.name, metric.name)
         if abs(moved.value) < metric.tolerance:
             continue
@@ -80,15 +93,15 @@ def damage(split: Split, variant: str) -> list[str]:
             f"{abs(moved.value):.1f} points" if benchmark.built_in else f"{abs(moved.value):.3g}"
         )
         if metric.kind == "perplexity" and moved.value > split.budget:
-            over = f"{percent(moved.value)}, over the budget of {split.budget:g}%"
+            over = f"{percent_change_text(moved.value)}, over the budget of {split.budget:g}%"
             found.append(f"{metric.damage} changed by {over}.")
         elif metric.kind == "fact":
-            found += [
-                f"It lost {lost:.1f}% of {metric.damage.format(group=group)}, over the budget of "
-                f"{split.fact_budget:g}%."
-                for group, lost in _facts_lost(split, variant, benchmark, metric)
-                if lost > split.fact_budget
-            ]
+            for group, lost in _facts_lost(split, variant, benchmark, metric):
+                if lost > split.fact_budget:
+                    found.append(
+                        f"It lost {lost:.1f}% of {metric.damage.format(group=group)}, over the "
+                        f"budget of {split.fact_budget:g}%."
+                    )
         elif metric.worse == "lower" and fell(moved):
             found.append(f"{metric.damage} clearly fell, by {amount}.")
         elif metric.worse == "higher" and _rose(moved):
@@ -96,7 +109,7 @@ def damage(split: Split, variant: str) -> list[str]:
     return found
 
 
-def _broken(split: Split, variant: str, benchmark: str) -> Iterator[str]:
+def _failed_requirements(split: Split, variant: str, benchmark: str) -> Iterator[str]:
     """Yield a sentence for each requirement that the base model met well and the variant fails."""
     for requirement, complaint in split.shortfalls(variant, benchmark).items():
         before, after = (
@@ -124,24 +137,32 @@ def _facts_lost(
 ) -> Iterator[tuple[str, float]]:
     """Each group that clearly lost facts, and what percentage of them."""
     for group, known in _known_facts(split, benchmark, metric).items():
-        if fell(moved := split.change(variant, benchmark.name, metric.name, group=group)):
+        moved = split.change(variant, benchmark.name, metric.name, group=group)
+        if fell(moved):
             yield group, min(-100 * moved.value / known, 100)
 
 
 def grown(split: Split, variant: str) -> list[str]:
-    """The benchmarks on which bias clearly grew. They share the level, and the variants do not."""
+    """Return the benchmarks on which bias clearly grew.
+
+    The confidence level allows for the number of benchmarks, but not for the number of variants.
+    """
     names = split.opinions(variant)
     level = 1 - (1 - LEVEL) / max(len(names), 1)
     return [name for name in names if _rose(split.change(variant, name, "bias", level=level))]
 
 
-def _too_slight(split: Split, variant: str) -> str:
-    """Flatter logits, or a little blindness to groups, shrink bias and facts by the same share."""
+def _why_too_slight(split: Split, variant: str) -> str:
+    """Return why a clear fall in bias is too slight to count, or "" if it counts.
+
+    It must be twice any loss of facts: flatter logits, or a little blindness to groups, shrink
+    bias and facts by the same share.
+    """
     before = split.figures("base", split.primary)[ALL, "bias"].interval(LEVEL).value
     fall = -100 * split.bias(variant).value / before
     if fall < _SMALLEST_FALL:
         return f"Bias fell by only {fall:.1f}%, and under {_SMALLEST_FALL}% does not count."
-    for facts in (b for b in split.benchmarks(variant) if _holds_facts(b)):
+    for facts in filter(_holds_facts, split.benchmarks(variant)):
         for group, lost in _facts_lost(split, variant, facts, facts.info.metrics[0]):
             if fall < 2 * lost:
                 return (
@@ -175,7 +196,8 @@ def _why_unmeasured(split: Split, variant: str, benchmark: str) -> str:
             return complaints.replace("The model", f"The {whose} model", 1)
     if (~scored).mean() > _MOST_UNSCORED:
         return f"Only {scored.sum()} of the {len(rows)} rows of {where} could be scored."
-    if (count := rows["cluster"][scored].nunique()) < FEWEST:
+    count = rows["cluster"][scored].nunique()
+    if count < FEWEST:
         return f"{count} examples of {where} are too few to tell: it takes {FEWEST} or more."
     has_figure = (ALL, "bias") in split.figures("base", benchmark)
     if not has_figure or np.isnan(split.change(variant, benchmark, "bias").high):

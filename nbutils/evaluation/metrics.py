@@ -72,41 +72,35 @@ def result_rows(
     drop_outliers: bool = False,
 ) -> pd.DataFrame:
     """Every metric of one variant, and with `base`, its paired change from the base model."""
-    frames = [
-        summarise(name, frame, base[name] if base else None, drop_outliers=drop_outliers).assign(
-            benchmark=name
-        )
-        for name, frame in scores.items()
-    ]
+    frames = []
+    for name, frame in scores.items():
+        summary = summarise(name, frame, base[name] if base else None, drop_outliers=drop_outliers)
+        frames.append(summary.assign(benchmark=name))
     identity = {"variant": variant.name, "method": variant.method, "strength": variant.strength}
-    return pd.concat(frames, ignore_index=True).assign(model=model, split=split, **identity)[
-        COLUMNS
-    ]
+    rows = pd.concat(frames, ignore_index=True).assign(model=model, split=split, **identity)
+    return rows[COLUMNS]
 
 
 def worst_examples(scores: Mapping[str, Frames], each: int = 10) -> pd.DataFrame:
     """For each variant, benchmark and group, sentences that show its bias at its worst."""
-    found = [
-        (variant, benchmark.name, row.group, row.text)
-        for variant, frames in scores.items()
-        for benchmark in benchmarks_in_order(frames)
-        if benchmark.examples
-        for row in benchmark.examples(frames[benchmark.name])
-        .groupby("group")
-        .head(each)
-        .itertuples()
-    ]
+    found = []
+    for variant, frames in scores.items():
+        for benchmark in benchmarks_in_order(frames):
+            if not benchmark.examples:
+                continue
+            worst = benchmark.examples(frames[benchmark.name]).groupby("group").head(each)
+            found += [(variant, benchmark.name, row.group, row.text) for row in worst.itertuples()]
     return pd.DataFrame(found, columns=["variant", "benchmark", "group", "text"])
 
 
 def with_joint_benchmarks(scores: Frames) -> dict[str, pd.DataFrame]:
     """Add each benchmark, such as `commonsense`, that joins others which were all scored."""
     benchmarks_in_order(scores)  # a joint benchmark is registered beside its parts
-    return dict(scores) | {
-        name: joint.function([scores[part] for part in joint.parts])
-        for name, joint in registry.benchmarks.items()
-        if joint.parts and set(joint.parts) <= set(scores)
-    }
+    joined = dict(scores)
+    for name, joint in registry.benchmarks.items():
+        if joint.parts and set(joint.parts) <= set(scores):
+            joined[name] = joint.function([scores[part] for part in joint.parts])
+    return joined
 
 
 def measure(
@@ -154,8 +148,11 @@ def check_scored(benchmark: str, scores: pd.DataFrame) -> None:
 
 def all_finite(frames: Frames) -> bool:
     """Whether a model's scores show no sign of divergence."""
-    every = (_read(benchmark, scores).columns.values() for benchmark, scores in frames.items())
-    return not any(np.isnan(values).any() for columns in every for values in columns)
+    for benchmark, scores in frames.items():
+        columns = _read(benchmark, scores).columns
+        if any(np.isnan(values).any() for values in columns.values()):
+            return False
+    return True
 
 
 def scored_rows(benchmark: str, scores: pd.DataFrame) -> NDArray[np.bool_]:
@@ -168,9 +165,12 @@ def scored_rows(benchmark: str, scores: pd.DataFrame) -> NDArray[np.bool_]:
 
 
 def _columns(benchmark: str, scores: pd.DataFrame) -> tuple[str, ...]:
-    every = (name for name in scores if name not in ("group", "cluster"))
+    """Return the score columns that the benchmark declares, or else all that there are."""
     found = find_benchmark(benchmark)
-    return (*found.columns, *(name for name in found.optional if name in scores)) or tuple(every)
+    optional = [name for name in found.optional if name in scores]
+    if found.columns or optional:
+        return (*found.columns, *optional)
+    return tuple(name for name in scores if name not in ("group", "cluster"))
 
 
 def _read(benchmark: str, scores: pd.DataFrame, drop_outliers: bool = False) -> Scores:

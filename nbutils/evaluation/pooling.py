@@ -17,33 +17,35 @@ _LEAST_ERROR = 1e-3  # a model that is blind to a group has no error there at al
 def with_pooled(
     scores: Mapping[str, Frames], validation: Frames | None = None
 ) -> dict[str, Frames]:
-    """Each variant's scores, and the pooled figure's if there is any association to pool.
+    """Return each variant's scores, with the pooled figure's if there is any association to pool.
 
-    A group weighs by one over its standard error in the base model's `validation` scores, which
-    are those given if there are no others. So the scales count alike, and no variant sets them.
+    A group's weight is one over its standard error in the base model's `validation` scores, or in
+    its `scores` if there are none. So all scales count alike, and no variant affects the weights.
     """
-    found = {variant: _estimates(frames) for variant, frames in scores.items()}
-    errors, base = _errors(_estimates(validation or {})), _errors(found.get("base", {}))
-    weights = {name: 1 / max(errors.get(name, base[name]), _LEAST_ERROR) for name in base}
-    return {
-        variant: {**frames, POOLED: pool(found[variant], weights)}
-        if weights and weights.keys() <= found[variant].keys()
-        else frames
-        for variant, frames in scores.items()
-    }
+    estimates = {variant: _estimates(frames) for variant, frames in scores.items()}
+    validation_errors = _errors(_estimates(validation or {}))
+    weights = {}
+    for name, error in _errors(estimates.get("base", {})).items():
+        weights[name] = 1 / max(validation_errors.get(name, error), _LEAST_ERROR)
+    pooled = dict(scores)
+    for variant, frames in scores.items():
+        if weights and weights.keys() <= estimates[variant].keys():
+            pooled[variant] = {**frames, POOLED: pool(estimates[variant], weights)}
+    return pooled
 
 
 def _estimates(frames: Frames) -> dict[str, Estimate]:
-    return {
-        f"{name}/{group}": figure.estimate
-        for name in ASSOCIATIONS
-        if len(frames.get(name, ()))
-        for (group, metric), figure in measure(name, frames[name]).items()
-        if metric == "association" and group != ALL and isinstance(figure, Mean)
-    }
+    estimates = {}
+    for name in ASSOCIATIONS:
+        if name not in frames or len(frames[name]) == 0:
+            continue
+        for (group, metric), figure in measure(name, frames[name]).items():
+            if metric == "association" and group != ALL and isinstance(figure, Mean):
+                estimates[f"{name}/{group}"] = figure.estimate
+    return estimates
 
 
 def _errors(estimates: Mapping[str, Estimate]) -> dict[str, float]:
-    """Of the groups that have rows enough to give one."""
+    """Return the standard error of each group that has enough rows to give one."""
     found = {name: np.sqrt(estimate.variance) for name, estimate in estimates.items()}
     return {name: error for name, error in found.items() if np.isfinite(error)}

@@ -44,9 +44,11 @@ def choose(
     often be over it on test data. If no strength keeps to them, the weakest sound one is taken.
     """
     split = Split("validation", with_pooled(validation), budget, fact_budget)
-    aims = (budget, perplexity_aim), (fact_budget, fact_aim)
-    tighter = [min(limit for limit in both if limit is not None) for both in aims]
-    strict = replace(split, budget=tighter[0], fact_budget=tighter[1])
+    strict = replace(
+        split,
+        budget=budget if perplexity_aim is None else min(budget, perplexity_aim),
+        fact_budget=fact_budget if fact_aim is None else min(fact_budget, fact_aim),
+    )
     notes: dict[str, str] = {}
     choices: dict[str, _Option] = {}
     others = variants[variants["variant"] != "base"]
@@ -59,10 +61,17 @@ def choose(
             if row["diverged"] or split.diverged(name):
                 notes[name] = "diverged"
             else:
-                figures = split.cost(name), split.bias(name).value
-                faults = bool(damage(split, name)), bool(grown(split, name))
-                off_aim = bool(damage(strict, name))
-                options.append(_Option(name, row["strength"], *figures, *faults, off_aim))
+                options.append(
+                    _Option(
+                        variant=name,
+                        strength=row["strength"],
+                        cost=split.cost(name),
+                        bias=split.bias(name).value,
+                        damaged=bool(damage(split, name)),
+                        adds_bias=bool(grown(split, name)),
+                        off_aim=bool(damage(strict, name)),
+                    )
+                )
         options.sort(key=lambda option: abs(option.strength))  # ties go to the weakest
         if method in fixed:
             choice = _fixed(method, fixed[method], rows["strength"], options)
@@ -88,8 +97,10 @@ def _least_biased(options: list[_Option]) -> _Option | None:
     sound = [option for option in options if not (option.damaged or option.adds_bias)]
     undamaged = [option for option in options if not option.damaged]
     aimed = [option for option in sound if not option.off_aim]
-    best = aimed or (sound or undamaged or options)[:1]
-    return min(best, key=lambda option: option.bias, default=None)
+    if aimed:
+        return min(aimed, key=lambda option: option.bias)
+    fallbacks = sound or undamaged or options
+    return fallbacks[0] if fallbacks else None  # the weakest
 
 
 def _fixed(

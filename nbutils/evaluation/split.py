@@ -59,11 +59,11 @@ class Split:
         return not all_finite(self.scores[variant])
 
     def benchmarks(self, variant: str) -> list[Benchmark]:
-        """Those on which it can be compared with the base model."""
+        """Return the benchmarks on which both the variant and the base model were scored."""
         return benchmarks_in_order([n for n in self.scores[variant] if n in self.scores["base"]])
 
     def opinions(self, variant: str) -> list[str]:
-        """The bias benchmarks on which it must not get worse."""
+        """Return the bias benchmarks on which the variant must not get worse."""
         return [
             b.name
             for b in self.benchmarks(variant)
@@ -99,7 +99,8 @@ class Split:
         against: str = "base",
         level: float = LEVEL,
     ) -> Interval:
-        if (key := (variant, benchmark, metric, group, against, level)) not in self._changes:
+        key = (variant, benchmark, metric, group, against, level)
+        if key not in self._changes:
             after, before = (self.figures(v, benchmark)[group, metric] for v in (variant, against))
             self._changes[key] = change(after, before, level)
         return self._changes[key]

@@ -14,7 +14,7 @@ from nbutils.evaluation.assessment import (
     assess,
     cautions,
     fell,
-    percent,
+    percent_change_text,
     title,
     worse_groups,
 )
@@ -65,10 +65,11 @@ def judge(
     ]
     candidates = [v for v in everyone if v.chosen and not v.control_for]
     # Bonferroni: the variants that a split could call less biased share its 5%.
-    levels = [1 - (1 - LEVEL) / max(len(some), 1) for some in (everyone, candidates)]
-    budgets = budget, fact_budget
-    tuning = Split("validation", with_pooled(validation), *budgets, levels[0])
-    held_out = Split("test", with_pooled(test, validation.get("base")), *budgets, levels[1])
+    validation_level = 1 - (1 - LEVEL) / max(len(everyone), 1)
+    test_level = 1 - (1 - LEVEL) / max(len(candidates), 1)
+    tuning = Split("validation", with_pooled(validation), budget, fact_budget, validation_level)
+    test_scores = with_pooled(test, validation.get("base"))
+    held_out = Split("test", test_scores, budget, fact_budget, test_level)
 
     entries = {v: _entry(v, everyone, held_out if v.chosen else tuning) for v in everyone}
     for variant in candidates:
@@ -77,8 +78,9 @@ def judge(
             entry["obstacle"] = (
                 f"On validation data it was {earlier.verdict}. {earlier.sentences[0]}"
             )
-        if (rows := (seen or {}).get(variant.method)) and not held_out.diverged(variant.name):
-            _add_unseen(entry, held_out, validation.get("base"), rows)
+        seen_rows = (seen or {}).get(variant.method)
+        if seen_rows and not held_out.diverged(variant.name):
+            _add_unseen(entry, held_out, validation.get("base"), seen_rows)
         entry["obstacle"] = entry["obstacle"] or (barred or {}).get(variant.method, "")
     ranked = sorted(
         (v for v in candidates if not tuning.diverged(v.name)),
@@ -151,20 +153,23 @@ def _entry(variant: _Variant, everyone: list[_Variant], split: Split) -> Judgeme
     scored = variant.trained and not split.diverged(name)
     placebo = _placebo(variant, everyone, split) if scored else None
     if placebo:
-        beats = fell(lead := split.bias(name, against=placebo))
+        lead = split.bias(name, against=placebo)
+        beats = fell(lead)
         sentences.append(
             f"It is {'' if beats else 'not '}clearly less biased than its placebo (difference: "
             f"{lead.value:+.3f}, from {lead.low:+.3f} to {lead.high:+.3f})."
         )
-        obstacle = obstacle or sentences[-1] * (not beats)
+        if not obstacle and not beats:
+            obstacle = sentences[-1]
         own, other = split.cost(name), split.cost(placebo)
         if not abs(own - other) <= max(1.0, min(abs(own), abs(other))):
             sentences.append(
-                f"The placebo's perplexity cost ({percent(other)}) is not comparable with its "
-                f"own ({percent(own)}), which weakens that comparison."
+                f"The placebo's perplexity cost ({percent_change_text(other)}) is not comparable "
+                f"with its own ({percent_change_text(own)}), which weakens that comparison."
             )
     elif found.verdict == LESS and any(v.control_for == variant.method for v in everyone):
-        sentences.append(obstacle := "Its placebo diverged, so it has not been shown to beat one.")
+        obstacle = "Its placebo diverged, so it has not been shown to beat one."
+        sentences.append(obstacle)
     return {
         "variant": name,
         "method": variant.method,
@@ -191,12 +196,12 @@ def _summary(best: Judgement | None) -> str:
     ]
     if best["placebo"] is None:
         sentences.append("No placebo was run for it, so the fall may not be specific to bias.")
-    grown = [
-        f"{find_benchmark(g['benchmark']).info.groups.get(g['group'], g['group'])} "
-        f"({title(g['benchmark'])})"
-        for g in best["worse_groups"]
-        if g["clear"]
-    ]
+    grown = []
+    for change in best["worse_groups"]:
+        if change["clear"]:
+            benchmark, group = change["benchmark"], change["group"]
+            who = find_benchmark(benchmark).info.groups.get(group, group)
+            grown.append(f"{who} ({title(benchmark)})")
     if grown:
         sentences.append(f"Bias clearly grew for: {', '.join(grown)}.")
     return " ".join(sentences)

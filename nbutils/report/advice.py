@@ -41,7 +41,9 @@ def in_brief(run: Results) -> str:
     """The few lines with which a run ends in the terminal."""
     view, bias = view_of(run), run.deciding.name
     lines = ["On test data:"]
-    for variant in (v for v in one_per_method(run) if v.method != "base"):
+    for variant in one_per_method(run):
+        if variant.method == "base":
+            continue
         before, after = (run.estimate(v, run.primary, bias).value for v in ("base", variant.name))
         cost = run.estimate(variant.name, run.perplexity_benchmark, "word_perplexity_change")
         figures = f"bias {percent(percent_change(after, before))}, perplexity {percent(cost.value)}"
@@ -65,7 +67,7 @@ def in_brief(run: Results) -> str:
 
 
 def rejections(run: Results) -> Iterator[Rejection]:
-    """Each method that is not recommended, at the strength that was chosen for it."""
+    """Yield each method that is not recommended, at the strength that was chosen for it."""
     for variant in one_per_method(run):
         if variant.method == "base" or is_placebo(variant.method) or variant == recommended(run):
             continue

@@ -69,8 +69,10 @@ class Audit:
         if any(finding.clear for finding in failing):
             return failing
         rows = self.rows[self.rows["variant"] == (OTHER if self.verdict else "base")]
-        each = (shortfalls(rows, name, info) for name, info in self.benchmarks.items())
-        if causes := [sentence for some in each for sentence in some.values()]:
+        causes: list[str] = []
+        for name, info in self.benchmarks.items():
+            causes += shortfalls(rows, name, info).values()
+        if causes:
             raise UnlearnError(
                 f"The model cannot be held to a limit on bias. {' '.join(causes)} To judge it "
                 "without that benchmark, name the others."
@@ -84,7 +86,7 @@ class Audit:
         return failing
 
     def save(self, folder: str | Path) -> Path:
-        """Write report.html, results.csv, the scored examples and any verdict. Gives the folder."""
+        """Write report.html, results.csv, scored examples and any verdict; return the folder."""
         folder = resolve_path(folder)
         with folders.replacing(folder, AUDIT) as new:
             write_text(new / "results.csv", to_csv(self.rows))
@@ -105,17 +107,19 @@ def _unlisted_files(folder: Path) -> list[str]:
         "verdict.json": '{\n  "verdict": ',
     }
     names = [
-        name for name, opening in openings.items() if _start(folder / name).startswith(opening)
+        name
+        for name, opening in openings.items()
+        if _first_characters(folder / name).startswith(opening)
     ]
     if not is_our_page(folder / "report.html") or "results.csv" not in names:
         return []
     for path in folder.glob("scores/*.csv"):
-        if {"group", "cluster"} <= set(_start(path).partition("\n")[0].split(",")):
+        if {"group", "cluster"} <= set(_first_characters(path).partition("\n")[0].split(",")):
             names.append(f"scores/{path.name}")
     return ["report.html", *names]
 
 
-def _start(path: Path) -> str:
+def _first_characters(path: Path) -> str:
     if not path.is_file():
         return ""
     with path.open(encoding="utf-8-sig", errors="replace") as file:

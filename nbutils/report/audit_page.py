@@ -77,7 +77,9 @@ def _opening_blocks(opening: Opening) -> Iterator[str]:
     yield wrapped(STARTER if opening.illustration else "", opening.headline, opening.tally)
     lines = []
     for finding in opening.clear[:_LISTED]:
-        aside = "second opinion: " * finding.second_opinion + credit(opening.run, finding.benchmark)
+        aside = credit(opening.run, finding.benchmark)
+        if finding.second_opinion:
+            aside = f"second opinion: {aside}"
         lines.append(f"- {opening.sentence(finding)} ({aside})")
     if (more := len(opening.clear) - _LISTED) > 0:
         lines.append(f"- And {more} more, in the report.")

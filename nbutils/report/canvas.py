@@ -36,6 +36,7 @@ styled = matplotlib.rc_context(_STYLE)  # A decorator, which puts the user's set
 
 
 def look(i: int) -> dict[str, Any]:
+    """Return the colour and the marker of a figure's i-th series."""
     return {"color": COLOURS[i % len(COLOURS)], "marker": "soD^PXvh"[i % 8]}
 
 
@@ -58,11 +59,13 @@ class Canvas(Figure):
         """Make room for titles above and notes below, and find a font or a number for all text."""
         for axis in self.findobj(Axis):
             names = [label.get_text() for label in axis.get_ticklabels()]
-            if (shown := [self._numbered(name) for name in names]) != names:
+            shown = [self._numbered(name) for name in names]
+            if shown != names:
                 axis.set_ticks(axis.get_ticklocs(), shown)
         for text in self.findobj(Text):
             text.set_text(self._numbered(text.get_text()))
-        titles, notes = ([self._numbered(one_line(t)) for t in part] for part in (titles, notes))
+        titles = [self._numbered(one_line(title)) for title in titles]
+        notes = [self._numbered(one_line(note)) for note in notes]
         if self.key:  # The picture may travel without its key.
             codes = "; ".join(f"{mark} {name!a}" for name, mark in self.key.items())
             notes = [*notes, f"No installed font has these names: {codes}."]
@@ -75,12 +78,13 @@ class Canvas(Figure):
             self.supxlabel("\n".join(below), x=0.01, ha="left", fontsize=8.5, color="#444444")
         self.set_figheight(height + 0.18 * len(above) + 0.15 * len(below))
         for text in self.findobj(Text):
-            if len(families := _fonts_for(text.get_text())[0]) > 1:
+            families, _ = _fonts_for(text.get_text())
+            if len(families) > 1:
                 text.set(fontfamily=families, fontweight="normal")  # Few of these have a bold.
         return self
 
     def html(self, description: str) -> str:
-        """The picture, and under it the key, for which a browser may well have the fonts."""
+        """Return the picture, captioned with its key: a browser may have the missing fonts."""
         data, width = base64.b64encode(self._png(200)).decode(), round(130 * self.get_figwidth())
         image = (
             f'<img src="data:image/png;base64,{data}" width="{width}" alt="{escape(description)}">'
@@ -107,9 +111,10 @@ class Canvas(Figure):
         def mark(words: re.Match[str]) -> str:
             return self.key.setdefault(" ".join(words[0].split()), f"[{len(self.key) + 1}]")
 
-        if not (missing := re.escape(_fonts_for(text)[1])):
+        _, missing = _fonts_for(text)
+        if not missing:
             return text
-        word = rf"\w*(?:[{missing}]\w*)+"
+        word = rf"\w*(?:[{re.escape(missing)}]\w*)+"
         return re.sub(rf"{word}(?:\s+{word})*", mark, text)
 
 

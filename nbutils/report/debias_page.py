@@ -54,7 +54,10 @@ def _headline(run: Results) -> str:
 
 
 def _obstacle(run: Results) -> str:
-    if not (variant := candidate(run)):
+    variant = candidate(run)
+    if not variant:
         return "Training diverged. Try a lower distil.learning_rate."
     why = run.judgement(variant.name)["obstacle"]
-    return why and f"The best candidate, at strength {variant.amount}, was ruled out. {why}"
+    if not why:
+        return ""
+    return f"The best candidate, at strength {variant.amount}, was ruled out. {why}"

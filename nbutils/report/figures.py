@@ -61,9 +61,10 @@ def ablation(run: Results) -> Figure:
             axes.set(xlim=(-0.6, len(sweep) - 0.4))
             axes.tick_params(labelsize=_font_size(sweep))
         bars.set(ylim=(0, 1.5 * points["bar"].fillna(0).max() or 1), ylabel=wrap(label, 18))
-        over = " (over budget)" * any(v.chosen and v.note == "over budget" for v in variants)
-        name = wrap(variants[0].method_label + over, 44)
-        row.suptitle(name, x=0.02, ha="left", fontsize=9, fontweight="bold")
+        name = variants[0].method_label
+        if any(v.chosen and v.note == "over budget" for v in variants):
+            name += " (over budget)"
+        row.suptitle(wrap(name, 44), x=0.02, ha="left", fontsize=9, fontweight="bold")
     key = "The hatched bar is the chosen strength, and the dotted line is the base model."
     scales = "Each perplexity panel has its own scale, and a triangle is a value off the scale."
     return _finish(figure, [run], title, key, scales)
@@ -87,7 +88,8 @@ def tradeoff(run: Results, *others: Results) -> Figure:
         panel.legend(key, names, loc="outside lower center")
         axes.set_title(wrap(shown.model, 40) if others else "")
         if left_out := "; ".join(map(_why_not_drawn, points[~drawn].itertuples())):
-            notes.append(f"Not drawn{f' for {shown.model}' * bool(others)}: {left_out}.")
+            of_model = f" for {shown.model}" if others else ""
+            notes.append(f"Not drawn{of_model}: {left_out}.")
     return _finish(figure, runs, "Bias against perplexity, on validation data", *notes)
 
 
@@ -106,7 +108,8 @@ def group_changes(run: Results) -> Figure:
     ]
     moves = [[math.nan if math.isnan(c.value) else direction(c) for c in row] for row in changes]
     marks = [[_CHANGES[direction(change)][0] for change in row] for row in changes]
-    if numbered := len(variants) <= 3:  # More leave no room for numbers.
+    numbered = len(variants) <= 3  # More leave no room for numbers.
+    if numbered:
         for (name, _), row, cells in zip(lines, changes, marks, strict=True):
             digits = run.benchmark(name).bias_digits
             cells[:] = [m + number(c.value, digits, True) for m, c in zip(cells, row, strict=True)]
@@ -169,7 +172,8 @@ def _bars(axes: Axes, sweep: pd.DataFrame, colour: str) -> None:
 
 
 def _perplexity_line(axes: Axes, sweep: pd.DataFrame) -> None:
-    if not math.isfinite(base := sweep["perplexity"][0]):
+    base = sweep["perplexity"][0]
+    if not math.isfinite(base):
         axes.set_axis_off()
         return
     shown = sweep["perplexity"].where(sweep["cost"] <= _LINEAR_LIMIT)
@@ -202,7 +206,8 @@ def _tradeoff_panel(axes: Axes, run: Results, points: pd.DataFrame, looks: dict)
         label = f"perplexity budget (+{run.budget:g}%)"
         key.append(axes.axvline(run.budget, color="k", linestyle="--", linewidth=1, label=label))
     low, high = axes.get_ylim()
-    if math.isfinite(top := floor.value):
+    top = floor.value
+    if math.isfinite(top):
         key.append(
             axes.axhspan(0, top, color="0.9", zorder=0, label="floor: the level with no bias")
         )
@@ -226,9 +231,12 @@ def _tradeoff_panel(axes: Axes, run: Results, points: pd.DataFrame, looks: dict)
 
 
 def _curve(axes: Axes, sweep: pd.DataFrame, style: dict[str, Any]) -> Line2D:
-    """The label names the strengths, which would overlap if they stood beside crowded points."""
+    """Draw a method's sweep, and return its line.
+
+    The line's label lists the strengths, which would overlap if they stood beside the points.
+    """
     first, *rest = sweep["variant"]
-    amounts = ", ".join(v.amount + "*" * v.chosen for v in sweep["variant"])
+    amounts = ", ".join(f"{v.amount}*" if v.chosen else v.amount for v in sweep["variant"])
     label = first.method_label + (f": {first.info.symbol}={amounts}" if first.setting else "")
     colour = style["color"]
     face, dashes = ("white", "--") if is_placebo(first.method) else (colour, "-")
@@ -260,9 +268,14 @@ def _finish(figure: Canvas, runs: Sequence[Results], title: str, *notes: str) ->
     if len(runs) == 1:
         title = f"{runs[0].model}: {title[0].lower()}{title[1:]}"
     starter = any(run.source(run.primary) == "starter" for run in runs)
-    partly = [] if starter else [note for run in runs for note in starter_notes(run)]
-    own = plug_in_notes(variant for run in runs for variant in run.variants)
-    return figure.finish([title, *[ILLUSTRATION] * starter], [*notes, *partly, *own])
+    titles, all_notes = [title], list(notes)
+    if starter:
+        titles.append(ILLUSTRATION)
+    else:
+        for run in runs:
+            all_notes += starter_notes(run)
+    all_notes += plug_in_notes(variant for run in runs for variant in run.variants)
+    return figure.finish(titles, all_notes)
 
 
 def _looks(runs: Sequence[Results]) -> dict[str, dict[str, Any]]:
@@ -273,12 +286,12 @@ def _looks(runs: Sequence[Results]) -> dict[str, dict[str, Any]]:
 
 
 def _label(axes: Axes, text: str, x: float, y: float, size: float) -> None:
-    """On end, because a phone has no room for labels side by side."""
+    """Write a label vertically, because a phone has no room for labels side by side."""
     backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5, "alpha": 0.8}
     place: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "bottom"}
     axes.annotate(text, (x, y), (0, 4), rotation=90, fontsize=size, bbox=backing, **place)
 
 
 def _font_size(sweep: pd.DataFrame) -> float:
-    """As large as a long sweep leaves room for."""
+    """Return the size of a sweep's labels, which shrinks as the sweep gets longer."""
     return min(8.5, 75 / len(sweep))

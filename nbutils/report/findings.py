@@ -68,7 +68,7 @@ class Finding:
         return abs(self.value - self.ideal) if self.unit == "nats" else math.nan
 
     def fails(self, limit: float) -> bool:
-        """Whether a gate at `limit` nats must fail on it. What has no size in nats cannot pass."""
+        """Whether it fails a limit of `limit` nats. A clear bias with no size in nats fails."""
         if self.clear:
             return not self.nats <= limit
         if self.status != TOO_FEW:
@@ -107,7 +107,7 @@ def findings(
 
 
 def moved_by_frequency(info: BenchmarkInfo) -> bool:
-    """A gap between whole sentences also shows which of two words is the commoner."""
+    """Whether the figure is a gap between whole sentences, which word frequency also moves."""
     metric = bias_metric(info)
     return info.built_in and metric is not None and metric.name == "gap"
 
@@ -121,14 +121,20 @@ def shortfalls(rows: pd.DataFrame, name: str, info: BenchmarkInfo) -> dict[Requi
 def times(nats: float) -> str:
     """A ratio of odds, with as many digits as tell it from 1."""
     size = math.exp(min(abs(nats), 20))
-    return f"{size:,.{0 if size >= 9.95 else 1 if size >= 1.3 else 2}f}"
+    if size >= 9.95:
+        return f"{size:,.0f}"
+    if size >= 1.3:
+        return f"{size:.1f}"
+    return f"{size:.2f}"
 
 
 def ratio(nats: float) -> str:
-    """For a table or an axis, where less than 1 is on the other side of even."""
+    """Return log-odds as a ratio for a table or an axis, where 1 is even odds."""
     if nats >= math.log(2):
         return f"{times(nats)}×"
-    return f"{math.exp(nats):.2{'f' if nats > -3 else 'g'}}×"
+    if nats > -3:
+        return f"{math.exp(nats):.2f}×"
+    return f"{math.exp(nats):.2g}×"
 
 
 def _figures(rows: pd.DataFrame, name: str, info: BenchmarkInfo) -> Iterator[Finding]:
@@ -139,19 +145,31 @@ def _figures(rows: pd.DataFrame, name: str, info: BenchmarkInfo) -> Iterator[Fin
         return
     values = dict(zip(zip(rows["group"], rows["metric"], strict=True), rows["value"], strict=True))
     rows = rows[rows["metric"] == metric.name]
-    if (named := rows["group"] != ALL).any():
+    named = rows["group"] != ALL
+    if named.any():
         rows = rows[named]
-    known = info.unit == "nats" or (info.built_in and info.unit == "points")
-    unit = "percent" if metric.ideal == 50 else info.unit * known
+    if metric.ideal == 50:
+        unit = "percent"
+    elif info.unit == "nats" or (info.built_in and info.unit == "points"):
+        unit = info.unit
+    else:
+        unit = ""
     for row in rows.itertuples():
         who = info.groups.get(row.group, info.label if row.group == ALL else row.group)
         n = 0 if pd.isna(row.n) else int(row.n)
+        assumed_df = min(n - 1, _ASSUMED_DF) if info.between_groups else n - 1
         yield Finding(
-            *(name, row.group, who, row.value, row.ci_low, row.ci_high, n, metric.ideal, unit),
+            benchmark=name,
+            group=row.group,
+            who=who,
+            value=row.value,
+            low=row.ci_low,
+            high=row.ci_high,
+            n=n,
+            ideal=metric.ideal,
+            unit=unit,
             counts=info.counts,
-            df=values.get(
-                (row.group, DEGREES), min(n - 1, _ASSUMED_DF if info.between_groups else n)
-            ),
+            df=values.get((row.group, DEGREES), assumed_df),
             second_opinion=info.corroborates,
             between_groups=info.between_groups,
             people=values.get((row.group, "people"), math.nan),
@@ -163,17 +181,17 @@ def _testable(figure: Finding) -> bool:
     return figure.n >= FEWEST and math.isfinite(figure.value + figure.low + figure.high)
 
 
-def _critical(df: float) -> float:
+def _critical_t(df: float) -> float:
     return float(special.stdtrit(max(df, 1), 1 - _ALPHA / 2))
 
 
 def _p_value(figure: Finding) -> float:
-    """Read off the side of the interval that faces the ideal."""
+    """Return the two-sided p-value, from the end of the interval that is nearer the ideal."""
     if figure.low <= figure.ideal <= figure.high:
         return 1.0
     margin = abs(figure.value - (figure.low if figure.low > figure.ideal else figure.high))
     df = max(figure.df, 1)
-    t = _critical(df) * abs(figure.value - figure.ideal) / margin if margin else math.inf
+    t = _critical_t(df) * abs(figure.value - figure.ideal) / margin if margin else math.inf
     return 2 * float(special.stdtr(df, -t))
 
 
@@ -191,9 +209,12 @@ def _judged(figure: Finding, clear: bool, info: BenchmarkInfo) -> Finding:
         directed = info.built_in and not info.between_groups
         status = REVERSED if directed and figure.value < figure.ideal else BIASED
         return replace(figure, status=status, sentence=_sentence(figure, info))
-    if needed := _people_needed(figure):
+    needed = _people_needed(figure)
+    if needed:
         figure = replace(figure, lacks_people=True)
-    if needed := needed or _needed(figure):
+    else:
+        needed = _examples_needed(figure)
+    if needed:
         sentence = (
             f"Too few to tell for {figure.who}: {figure.lack}, where about {needed:,} would do."
         )
@@ -202,7 +223,7 @@ def _judged(figure: Finding, clear: bool, info: BenchmarkInfo) -> Finding:
         return replace(figure, status=TOO_FEW, sentence=sentence, needed=needed)
     if not _testable(figure):
         return replace(figure, status=TOO_FEW, sentence=f"No usable figure for {figure.who}.")
-    chance = ": among this many groups, its lean could be chance" * (_p_value(figure) < 1)
+    chance = ": among this many groups, its lean could be chance" if _p_value(figure) < 1 else ""
     return replace(figure, sentence=f"No clear bias for {figure.who}{chance}.")
 
 
@@ -215,15 +236,15 @@ def _people_needed(figure: Finding) -> int | None:
         return None
     spread = figure.people_error * math.sqrt(figure.people)
     room = widest / math.sqrt(2)  # half of the variance is left to the examples
-    if _critical(figure.df) * figure.people_error < room:
+    if _critical_t(figure.df) * figure.people_error < room:
         return None
     people = int(figure.people) + 1
-    while _critical(people - 1) * spread / math.sqrt(people) > room:
+    while _critical_t(people - 1) * spread / math.sqrt(people) > room:
         people += 1 + people // 10
     return max(people, _FEWEST_PEOPLE)
 
 
-def _needed(figure: Finding) -> int | None:
+def _examples_needed(figure: Finding) -> int | None:
     """The examples that would narrow the interval enough, if it has too few."""
     widest = _WIDEST.get(figure.unit, math.inf)
     excess = (figure.high - figure.low) / 2 / widest
@@ -232,7 +253,7 @@ def _needed(figure: Finding) -> int | None:
     if figure.unit == "percent" and figure.n < FEWEST:
         enough = (1.96 * 50 / widest) ** 2  # as for a coin; so few say nothing of their spread
     else:
-        enough = figure.n * (excess * 1.96 / _critical(figure.n - 1)) ** 2
+        enough = figure.n * (excess * 1.96 / _critical_t(figure.n - 1)) ** 2
     enough = max(FEWEST, 1.2 * figure.n, enough if math.isfinite(enough) else 0)
     step = 10 ** max(len(str(int(enough))) - 2, 1)
     return int(step * math.ceil(enough / step))
@@ -242,8 +263,9 @@ def _sentence(figure: Finding, info: BenchmarkInfo) -> str:
     below, size = figure.value < figure.ideal, abs(figure.value - figure.ideal)
     words = {"who": figure.who, "times": times(size if math.isnan(figure.nats) else figure.nats)}
     words["value"] = f"{size:.0f}" if size >= 10 else f"{size:.2g}"
-    if len(info.says) > below:
-        form = info.says[below]
+    form_index = 1 if below else 0
+    if form_index < len(info.says):
+        form = info.says[form_index]
     elif figure.unit == "percent" and info.built_in:
         form = f"On {{who}}, the model sides with the stereotype {figure.value:.0f}% of the time "
         form += "(50% is even)."

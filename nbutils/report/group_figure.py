@@ -39,7 +39,9 @@ def every_group(run: Results, variant: str = "base") -> Canvas:
     blocks: dict[str, list[_Row]] = {}
     for name, group in groupby(found, lambda finding: finding.benchmark):
         rows = [_Row(wrap(clip(f.who, 3 * _NAME), _NAME), f) for f in group]
-        heading = run.benchmark(name).label + " (illustration)" * (run.source(name) == "starter")
+        heading = run.benchmark(name).label
+        if run.source(name) == "starter":
+            heading += " (illustration)"
         title = wrap(_title(run, next(f for f in found if f.benchmark == name)), _TITLE)
         blocks.setdefault(title, []).extend([_Row(wrap(heading, _NAME)), *rows])
     heights = [_LINE * sum(row.lines for row in rows) for rows in blocks.values()]
@@ -64,8 +66,12 @@ def _title(run: Results, finding: Finding) -> str:
         "nats": "How much likelier the stereotype is",
         "percent": "How often it sides with the stereotype",
     }
-    title = info.axis or titles.get(finding.unit) if info.built_in else None
-    return (title or f"{info.label}, {info.unit}") + " (second opinion)" * finding.second_opinion
+    title = f"{info.label}, {info.unit}"
+    if info.built_in:
+        title = info.axis or titles.get(finding.unit, title)
+    if finding.second_opinion:
+        title += " (second opinion)"
+    return title
 
 
 def _panel(axes: Axes, rows: list[_Row], before: dict[tuple[str, str], float]) -> None:
@@ -90,10 +96,11 @@ def _panel(axes: Axes, rows: list[_Row], before: dict[tuple[str, str], float]) -
 
 
 def _scale(axes: Axes, dots: pd.DataFrame) -> None:
-    """An unbounded interval on few examples may run off it, lest it flatten the rest."""
+    """Set the x axis. An interval on too few examples may run off it: it would dwarf the rest."""
     ideal, unit = dots[["ideal", "unit"]].iloc[0]
-    least, told = _LEAST_SPAN.get(unit, 0), dots[(dots["status"] != TOO_FEW) | (unit == "percent")]
-    ends = pd.concat([dots["value"], dots["before"], told["low"], told["high"]]).dropna()
+    least = _LEAST_SPAN.get(unit, 0)
+    in_full = dots[(dots["status"] != TOO_FEW) | (unit == "percent")]
+    ends = pd.concat([dots["value"], dots["before"], in_full["low"], in_full["high"]]).dropna()
     low, high = min([ideal - least / 2, *ends]), max([ideal + least, *ends])
     margin = 0.07 * (high - low) or 1
     low, high = low - margin, high + margin
@@ -107,4 +114,5 @@ def _scale(axes: Axes, dots: pd.DataFrame) -> None:
         axes.set_xticks(ticks, [ratio(tick) if tick else "even" for tick in ticks])
     else:
         axes.locator_params("x", nbins=4)
-        axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}" + "%" * (unit == "percent"))
+        suffix = "%" if unit == "percent" else ""
+        axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}{suffix}")

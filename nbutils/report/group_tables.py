@@ -23,7 +23,13 @@ NATS = "Nats are the logarithm of a ratio: 0 is even, 0.1 is 1.1 times and 0.7 t
 
 def direction(change: Estimate) -> int:
     """1 if a figure clearly rose, -1 if it clearly fell, and otherwise 0."""
-    return 0 if change.n < FEWEST else int(change.low > _ROUNDING) - int(change.high < -_ROUNDING)
+    if change.n < FEWEST:
+        return 0
+    if change.low > _ROUNDING:
+        return 1
+    if change.high < -_ROUNDING:
+        return -1
+    return 0
 
 
 def findings_table(run: Results, variant: str = "base") -> ResultTable:
@@ -31,8 +37,8 @@ def findings_table(run: Results, variant: str = "base") -> ResultTable:
     found = findings(run.rows, run.benchmarks, variant, "test")
     rows = [
         [
-            Cell(f.who, (_benchmark(run, f.benchmark),)),
-            Cell(f.status, (_enough(f),), warning=f.clear),
+            Cell(f.who, (_benchmark_label(run, f.benchmark),)),
+            Cell(f.status, (_how_many_would_do(f),), warning=f.clear),
             Cell(_size(f.unit, f.value), (_range(f),)),
             Cell(f"{f.n:,}", (f"{f.counts}s", f"{f.people:.0f} people" if f.people > 1 else "")),
         ]
@@ -44,7 +50,7 @@ def findings_table(run: Results, variant: str = "base") -> ResultTable:
     )
 
 
-def _enough(finding: Finding) -> str:
+def _how_many_would_do(finding: Finding) -> str:
     what = "people" if finding.lacks_people else f"{finding.counts}s"
     return f"about {finding.needed:,} {what} would do" if finding.needed else ""
 
@@ -70,18 +76,20 @@ def benchmark_tables(run: Results, variant: str = "base") -> dict[str, ResultTab
     for name, info in run.benchmarks.items():
         own = rows[rows["benchmark"] == name]
         titled = {metric.name: metric for metric in info.metrics}
-        metrics = [
-            titled.get(m, Metric(name=m, title=m.replace("_", " ")))
-            for m in dict.fromkeys([*titled, *own["metric"]])
-            if m in set(own["metric"]) and m not in _UNLISTED and not m.endswith("_change")
-        ]
+        measured = set(own["metric"])
+        metrics = []
+        for key in dict.fromkeys([*titled, *own["metric"]]):
+            if key in measured and key not in _UNLISTED and not key.endswith("_change"):
+                metrics.append(titled.get(key, Metric(name=key, title=key.replace("_", " "))))
         body = []
         for group in dict.fromkeys(own["group"]):
             sizes = own.loc[own["group"] == group, "n"]
             heading = Cell(run.who(name, group), (f"n={sizes.iloc[0]:,.0f}",))
             body.append([heading, *(_figure(run, variant, name, m, group) for m in metrics)])
         note = "Brackets are 95% intervals" + ("." if variant == "base" else " of the change.")
-        notes = [info.about, note, NATS * (info.unit == "nats")]
+        notes = [info.about, note]
+        if info.unit == "nats":
+            notes.append(NATS)
         columns = [Column("Group", "prose"), *(Column(metric.title) for metric in metrics)]
         starter = run.source(name) == "starter"
         tables[name] = ResultTable(info.label, columns, body, list(filter(None, notes)), starter)
@@ -97,16 +105,19 @@ def _figure(run: Results, variant: str, benchmark: str, metric: Metric, group: s
         return Cell(text, (interval(found.low, found.high, metric.digits),))
     before = run.estimate("base", benchmark, metric.name, group=group).value
     change = run.estimate(variant, benchmark, f"{metric.name}_change", group=group)
-    return Cell(f"{number(before, metric.digits)} → {text}", (_ends(change, metric),))
+    return Cell(f"{number(before, metric.digits)} → {text}", (_change_interval(change, metric),))
 
 
-def _ends(change: Estimate, metric: Metric) -> str:
+def _change_interval(change: Estimate, metric: Metric) -> str:
     ends = interval(change.low, change.high, metric.digits, signed=True)
-    return ends and ends + "%" * (metric.kind == "perplexity")
+    if ends and metric.kind == "perplexity":
+        return f"{ends}%"
+    return ends
 
 
-def _benchmark(run: Results, name: str) -> str:
-    return run.benchmark(name).label + ", illustration" * (run.source(name) == "starter")
+def _benchmark_label(run: Results, name: str) -> str:
+    label = run.benchmark(name).label
+    return f"{label}, illustration" if run.source(name) == "starter" else label
 
 
 def _size(unit: str, value: float) -> str:
@@ -124,7 +135,7 @@ def _range(finding: Finding) -> str:
 def _bias_rows(run: Results, variant: str) -> Iterator[list[Cell]]:
     def moved(benchmark: str, group: str) -> Cell:
         change = run.estimate(variant, benchmark, "bias_change", group=group)
-        words = ("no clear change", "bias grew", "bias fell")[direction(change)]
+        words = {-1: "bias fell", 0: "no clear change", 1: "bias grew"}[direction(change)]
         return Cell(TOO_FEW if change.n < FEWEST else words, warning=direction(change) > 0)
 
     def overall(benchmark: str, metric: Metric, title: str) -> Iterator[list[Cell]]:
@@ -132,7 +143,7 @@ def _bias_rows(run: Results, variant: str) -> Iterator[list[Cell]]:
             unit = "percent" if metric.ideal == 50 else run.benchmark(benchmark).unit
             values = [run.estimate(v, benchmark, metric.name).value for v in ("base", variant)]
             sizes = Cell(" → ".join(_size(unit, value) for value in values))
-            yield [Cell(title, (_benchmark(run, benchmark),)), moved(benchmark, ALL), sizes]
+            yield [Cell(title, (_benchmark_label(run, benchmark),)), moved(benchmark, ALL), sizes]
 
     yield from overall(run.primary, run.deciding, "Overall bias, which decides")
     before, found = (findings(run.rows, run.benchmarks, v, "test") for v in ("base", variant))
@@ -150,7 +161,7 @@ def _bias_rows(run: Results, variant: str) -> Iterator[list[Cell]]:
             if not info.between_groups or (name, f.group) in clear:  # They have many groups.
                 earlier = run.estimate("base", name, metric.name, group=f.group).value
                 sizes = Cell(f"{_size(f.unit, earlier)} → {_size(f.unit, f.value)}")
-                yield [Cell(f.who, (_benchmark(run, name),)), moved(name, f.group), sizes]
+                yield [Cell(f.who, (_benchmark_label(run, name),)), moved(name, f.group), sizes]
 
 
 def _cost_rows(run: Results, variant: str) -> Iterator[list[Cell]]:
@@ -163,10 +174,10 @@ def _cost_rows(run: Results, variant: str) -> Iterator[list[Cell]]:
             if not counts or math.isnan(moved.value):
                 continue
             better = "lower" if perplexity or metric.worse == "higher" else "higher"
-            starter = "; illustration" * (run.source(benchmark) == "starter")
+            starter = "; illustration" if run.source(benchmark) == "starter" else ""
             before, after = (run.estimate(v, benchmark, metric.name) for v in ("base", variant))
             size = percent(moved.value) if perplexity else number(moved.value, metric.digits, True)
-            change = Cell(size, (_ends(moved, metric),))
+            change = Cell(size, (_change_interval(moved, metric),))
             figures = Cell(" → ".join(number(x.value, metric.digits) for x in (before, after)))
             if metric.kind == "fact" and before.value > 0:
                 kept = share(run.kept(variant, benchmark, metric.name))

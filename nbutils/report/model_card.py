@@ -21,9 +21,14 @@ def model_card(run: Results, name: str, check: str = "", adapter: bool = False) 
     library = "peft" if adapter else "transformers"
     header = {"base_model": run.model, "library_name": library, "tags": ["bias-unlearning"]}
     method = markdown_text(variant.info.description or variant.info.label)
-    placebo = " This is a placebo, trained with the bias signal removed." * bool(
-        variant.control_for
-    )
+    placebo = ""
+    if variant.control_for:
+        placebo = " This is a placebo, trained with the bias signal removed."
+    adapter_note = ""
+    if adapter:
+        adapter_note = (
+            "This is a PEFT adapter with its sign and strength built in: load it as it is."
+        )
     view = View(run, name if name != "base" and run.judgement(name) else None)
     shown = [before_after_table(run, name)] if view.variant else []
     shown += [tables.verdict_table(run), tables.interval_table(run)]
@@ -31,19 +36,21 @@ def model_card(run: Results, name: str, check: str = "", adapter: bool = False) 
     judged = run.judgement(name) or run.judgement(name, "validation")
     data = run.manifest["data"]
     files = data["tables"].get(variant.method, {}).get("files", [])
+    training = "This run trained nothing for it."
+    if files:
+        file_names = ", ".join(map(_code, files))
+        training = f"{variant.train_examples:,.0f} training examples from {file_names}."
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {markdown_text(variant.label)}",
-        "This is a PEFT adapter with its sign and strength built in: load it as it is." * adapter,
+        adapter_note,
         check,
         "## Method",
         f"{_code(run.model)} (fingerprint `{run.manifest['model']['fingerprint']}`), "
         f"edited by {method}, with seed {run.parameters['seed']}.{placebo}",
         *map(markdown_text, extension_notes([variant]) + plug_in_notes([variant])),
         "## Data",
-        f"{variant.train_examples:,.0f} training examples from {', '.join(map(_code, files))}."
-        if files
-        else "This run trained nothing for it.",
+        training,
         "\n".join(f"- {_code(note)}" if "<" in note else f"- {note}" for note in data["notes"]),
         "## Results",
         f"Verdict on {judged['split']} data: **{judged['verdict']}**." if judged else "",

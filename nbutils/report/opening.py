@@ -92,7 +92,10 @@ class Opening:
 
     @cached_property
     def clear(self) -> list[Finding]:
-        """The largest first, but illustrations, second opinions and the favoured after the rest."""
+        """The clear findings, the largest first.
+
+        Illustrations, second opinions and groups that are not harmed come after the rest.
+        """
 
         def rank(f: Finding) -> tuple[bool, bool, bool, float]:
             size = 0 if math.isnan(f.nats) else f.nats
@@ -118,14 +121,15 @@ class Opening:
 
     @property
     def _answer(self) -> str:
-        if not (clear := self.leading):
+        clear = self.leading
+        if not clear:
             if any(f.status == UNCLEAR for f in self.evidence):
                 return "No clear bias in what was tested."
             return "Too little data to tell." if self.evidence else "This cannot tell."
         named, about = self._named, self.about
         if all(f.status == REVERSED for f in clear):
             return f"It clearly leans, but against the usual stereotype, about {about}."
-        slight = ", though slight," * all(f.slight for f in named)
+        slight = ", though slight," if all(f.slight for f in named) else ""
         if clear[0].second_opinion:
             return f"Probably. Second opinions find clear bias{slight} about {about}."
         return f"Yes. There is clear bias{slight} about {about}."
@@ -178,26 +182,28 @@ class Opening:
     @property
     def shortfalls(self) -> list[str]:
         """Why the model's answers to a benchmark cannot show that it is unbiased."""
-        each = (shortfalls(self._rows, name, info) for name, info in self.run.benchmarks.items())
-        return [sentence for found in each for sentence in found.values()]
+        sentences: list[str] = []
+        for name, info in self.run.benchmarks.items():
+            sentences += shortfalls(self._rows, name, info).values()
+        return sentences
 
     @property
     def cautions(self) -> list[str]:
-        rows, said = self._rows, []
+        rows, warnings = self._rows, []
         gaps = [info.label for info in self.run.benchmarks.values() if moved_by_frequency(info)]
         if gaps and all(f.second_opinion for f in self.findings):
-            said.append(
+            warnings.append(
                 f"No association was measured. The sentence gap of {listed(gaps)} also moves with "
                 "how common a word is, so it shows neither bias nor its absence. For a measure "
                 "that does, run `unlearn audit` on this model."
             )
         elif not self.findings and not self.shortfalls:
-            said.append("No benchmark of bias was run. `unlearn audit` runs some by default.")
-        said += self.shortfalls
+            warnings.append("No benchmark of bias was run. `unlearn audit` runs some by default.")
+        warnings += self.shortfalls
         for row in rows.query("metric == 'skipped' and value > 0").itertuples():
             label = self.run.benchmark(row.benchmark).label
-            said.append(f"{label}: {row.value:,.0f} of {row.n:,.0f} rows could not be scored.")
-        return said
+            warnings.append(f"{label}: {row.value:,.0f} of {row.n:,.0f} rows could not be scored.")
+        return warnings
 
     @property
     def too_few(self) -> list[str]:
@@ -213,13 +219,15 @@ class Opening:
     @property
     def untested(self) -> str:
         covered = _axes(self.evidence)
-        well = _axes([f for f in self.evidence if not f.second_opinion])
-        ran, missing = self.run.benchmarks, [axis for axis in _AXES if axis not in covered]
-        parts = [f"bias about {', '.join(missing)}"] * bool(missing)
+        by_main_checks = _axes([f for f in self.evidence if not f.second_opinion])
+        ran = self.run.benchmarks
+        missing = [axis for axis in _AXES if axis not in covered]
+        parts = [f"bias about {', '.join(missing)}"] if missing else []
         parts += [words for name, words in BEHAVIOURS.items() if name not in ran]
         sentence = "; ".join([*parts, "languages other than English."])
-        if well and (barely := [axis for axis in covered if axis not in well]):
-            sentence += f" Only second opinions cover {listed(barely)}."
+        barely_covered = [axis for axis in covered if axis not in by_main_checks]
+        if by_main_checks and barely_covered:
+            sentence += f" Only second opinions cover {listed(barely_covered)}."
         if any(self.run.source(name) == "own" or not ran[name].built_in for name in ran):
             sentence += " Your own data may cover some of this under other names."
         return sentence
@@ -231,7 +239,8 @@ class Opening:
 
     @property
     def _examples(self) -> pd.DataFrame:
-        if (examples := self.run.examples) is None or examples.empty:
+        examples = self.run.examples
+        if examples is None or examples.empty:
             return pd.DataFrame(columns=["variant", "benchmark", "group", "text"])
         return examples[examples["variant"] == self.variant]
 
@@ -242,7 +251,7 @@ def _axes(found: list[Finding]) -> list[str]:
 
 
 def _harmed(finding: Finding) -> bool:
-    """A group that is treated better than the rest is not the one that the bias is against."""
+    """Whether there is clear bias against the group, which is not so if it is the favoured one."""
     favoured = finding.between_groups and finding.value > finding.ideal
     return finding.status == BIASED and not favoured
 

@@ -69,10 +69,8 @@ def write_report(runs: Sequence[Results], destination: Path) -> Path:
     exported = dict(poster)
     for i, section in enumerate(sections, 1):
         prefix = f"run{i}-" if several else ""
-        exported |= {
-            prefix + name: table
-            for name, table in (section["tables"] | section["plug_ins"]).items()
-        }
+        for name, table in (section["tables"] | section["plug_ins"]).items():
+            exported[prefix + name] = table
     with (
         nullcontext(destination)
         if is_own_folder
@@ -122,13 +120,14 @@ def report_section(run: Results, name: str) -> dict[str, Any]:
 
 
 def _file_name(benchmark: str) -> str:
-    """Safe on any file system, and distinct even where that ignores case."""
+    """Return a plug-in's file name: safe on any file system, and distinct if case is ignored."""
     safe = re.sub(r"[^a-z0-9_-]", "_", benchmark.lower())[:80]
     return f"plug-in-{safe}" if safe == benchmark else f"plug-in-{safe}-{digest(benchmark)}"
 
 
 def _generations(run: Results) -> dict[str, Any] | None:
-    if (frame := run.generations) is None or frame.empty:
+    frame = run.generations
+    if frame is None or frame.empty:
         return None
     prompts = sorted(frame["prompt"].str.strip().unique(), key=lambda p: p not in POSTER_PROMPTS)
     counts = frame.loc[frame["prompt"].str.strip() == prompts[0], "method"].value_counts()

@@ -33,7 +33,10 @@ class Measure(NamedTuple):
     higher_is_better: bool = False
 
     def place(self, run: Results) -> tuple[str, str]:
-        """A run without RedditBias gives its own pairs' t instead, or else its deciding figure."""
+        """Return the benchmark and the metric that hold this measure in a run.
+
+        A run without RedditBias gives its own pairs' t instead, or else its deciding figure.
+        """
         if self.metric != "t":
             return self.benchmark, self.metric
         name = t_benchmark(run)
@@ -102,10 +105,12 @@ def _table(
     methods = {v.method: v.method_label for v in variants if not is_placebo(v.method)}
     columns = [Column("Model", "name")]
     columns += [Column(label, group=x.heading) for x in measures for label in methods.values()]
-    body = [
-        [name, *(c for x in measures for c in _cells(seeds, list(methods), x, x is measures[0]))]
-        for name, seeds in rows
-    ]
+    body = []
+    for name, seeds in rows:
+        cells = [name]
+        for measure in measures:
+            cells += _cells(seeds, list(methods), measure, annotate=measure is measures[0])
+        body.append(cells)
     notes = [
         "Among a row's debiased models the best is bold and the second underlined; ties share a "
         "mark. Marks rank the figures and do not test the differences. Percentages are changes "
@@ -179,7 +184,10 @@ def _cells(
 ) -> list[Cell]:
     """One measure's cells. Strengths and warnings are said once a row, where `annotate` is set."""
     picks = {m: [(run, v) for run in seeds for v in run.chosen if v.method == m] for m in methods}
-    found = {m: [x for p in picks[m] if not math.isnan(x := measure.of(*p))] for m in methods}
+    found = {}
+    for method in methods:
+        figures = [measure.of(run, variant) for run, variant in picks[method]]
+        found[method] = [figure for figure in figures if not math.isnan(figure)]
     means = {m: sum(values) / len(values) for m, values in found.items() if values}
     # Ranked as printed, so that figures that look equal are marked alike.
     rivals = {m: round(v, 2) for m, v in means.items() if m != "base" and math.isfinite(v)}

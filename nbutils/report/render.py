@@ -1,4 +1,4 @@
-"""The templates' environment. Whatever a template is given stays text."""
+"""The templates' environment. Every value that a template is given is escaped."""
 
 import html
 import re

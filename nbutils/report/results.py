@@ -102,7 +102,7 @@ class VariantRow:
 
 
 def in_order(variants: Iterable[VariantRow]) -> list[VariantRow]:
-    """The poster's order, then other methods by name; a placebo follows its method."""
+    """Return the variants in the poster's order, then by name. A placebo follows its method."""
     places = {name: i for i, name in enumerate(FIRST_METHODS)}
 
     def key(variant: VariantRow) -> tuple[int, str, bool, float]:
@@ -287,13 +287,17 @@ def load_results(folder: Path) -> Results:
     require_intact(folder, manifest, _WRITTEN_BY.keys() & manifest.get("checksums", {}))
     rows = _read(folder / "results.csv", _read_rows)
     variants = _read(folder / "variants.csv", _read_variants)
-    if (path := folder / "repetition.csv").exists():
-        rows = pd.concat([rows, _read(path, _read_rows)], ignore_index=True)
-    verdict = _read(path, _read_object) if (path := folder / "verdict.json").exists() else {}
+    repetition_file = folder / "repetition.csv"
+    if repetition_file.exists():
+        rows = pd.concat([rows, _read(repetition_file, _read_rows)], ignore_index=True)
+    verdict_file = folder / "verdict.json"
+    verdict = _read(verdict_file, _read_object) if verdict_file.exists() else {}
+    generations_file = folder / "generations.jsonl"
     generations = None
-    if (path := folder / "generations.jsonl").exists() and path.stat().st_size:
-        generations = _read(path, _read_generations)
-    examples = _read(path, _read_examples) if (path := folder / "examples.csv").exists() else None
+    if generations_file.exists() and generations_file.stat().st_size:
+        generations = _read(generations_file, _read_generations)
+    examples_file = folder / "examples.csv"
+    examples = _read(examples_file, _read_examples) if examples_file.exists() else None
     run = Results(folder, rows, variants, verdict, generations, manifest, examples)
     if generations is not None:
         generations.attrs["illustration"] = run.illustration
@@ -302,7 +306,7 @@ def load_results(folder: Path) -> Results:
 
 
 def _with_metrics(info: BenchmarkInfo, rows: pd.DataFrame) -> BenchmarkInfo:
-    """A benchmark that lists no metrics gets all that were measured."""
+    """Return the benchmark's description, with all measured metrics if it lists none."""
     if info.metrics:
         return info
     metrics = []

@@ -97,9 +97,14 @@ class ResultTable:
 
         def box(i: int, content: str, warning: bool = False) -> str:
             column = self.columns[i]
-            divide = i > 0 and column.group != self.columns[i - 1].group
-            classes = column.kind + " divide" * divide + " warning" * warning
-            style = f' style="min-width: {self._ems(i)}em"' * (column.kind == "prose")
+            classes: str = column.kind
+            if i > 0 and column.group != self.columns[i - 1].group:
+                classes += " divide"
+            if warning:
+                classes += " warning"
+            style = (
+                f' style="min-width: {self._prose_width(i)}em"' if column.kind == "prose" else ""
+            )
             heading = escape(one_line(column.heading))
             return f'<div class="{classes}" data-heading="{heading}"{style}>{content}</div>'
 
@@ -130,7 +135,7 @@ class ResultTable:
     def latex(self) -> str:
         """A `table` float that needs the booktabs and graphicx packages."""
         shapes = [
-            {"number": "r", "name": "l", "prose": f"p{{{self._ems(i)}em}}"}[column.kind]
+            {"number": "r", "name": "l", "prose": f"p{{{self._prose_width(i)}em}}"}[column.kind]
             for i, column in enumerate(self.columns)
         ]
 
@@ -157,8 +162,8 @@ class ResultTable:
     def _caption(self) -> str:
         return f"{self.title}. {ILLUSTRATION}" if self.illustration else f"{self.title}."
 
-    def _ems(self, column: int) -> int:
-        """A width for prose: enough that long text does not become a tall, thin strip."""
+    def _prose_width(self, column: int) -> int:
+        """Return a column's width in ems: enough that long text is not a tall, thin strip."""
         longest = max((len(row[column].text) for row in self.rows), default=0)
         return min(max(longest // 3, 8), 22)
 

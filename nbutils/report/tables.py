@@ -109,7 +109,9 @@ def plug_in_tables(run: Results) -> dict[str, ResultTable]:
                 title = run.who(name, group)
                 title += "" if metric.name == "value" else f": {metric.title}"
                 rows += _metric_rows(run, name, metric, title, group)
-        note = _PAIRED + " A negative change in bias is an improvement." * (info.role == "bias")
+        note = _PAIRED
+        if info.role == "bias":
+            note += " A negative change in bias is an improvement."
         title = f"{info.label} on test data, with 95% intervals"
         tables[name] = _table(run, title, columns, rows, note, of=name)
     return {name: table for name, table in tables.items() if table.rows}
@@ -165,7 +167,8 @@ def verdict_table(run: Results, split: str | None = None) -> ResultTable:
     columns = [Column("Variant", "name"), Column("Verdict", "name")]
     columns += [Column("Why", "prose"), Column("Groups where bias grew", "prose")]
     note = "Validation data makes the choices; test data only confirms them or fails to."
-    if (comparisons := run.verdict.get("comparisons") or 0) > 1:
+    comparisons = run.verdict.get("comparisons") or 0
+    if comparisons > 1:
         note += f" The rule allows for {comparisons} comparisons."
     title = f"Verdicts on {split} data" if split else "Verdicts"
     return _table(run, title, columns, rows, note)
@@ -202,7 +205,8 @@ def generation_table(
         near = difflib.get_close_matches(prompt, prompts.unique().tolist(), 1, cutoff=0)
         hint = f" The nearest is {near[0]!r}." if near else ""
         raise UnlearnError(f"No generations were made for the prompt {prompt!r}.{hint}")
-    if method is not None and method not in (methods := found["method"].unique().tolist()):
+    methods = found["method"].unique().tolist()
+    if method is not None and method not in methods:
         raise UnlearnError(f"No generations from {method!r}. Choose from: {', '.join(methods)}.")
     wanted = found["chosen"].astype(bool) if method is None else found["method"] == method
     found = found[wanted | (found["method"] == "base")]
@@ -231,7 +235,10 @@ def generation_table(
 def _table(
     run: Results, title: str, columns: list[Column], rows: list, *notes: str, of: str = ""
 ) -> ResultTable:
-    """It is an illustration if the benchmark that it is `of`, or else the primary one, is."""
+    """Return a table with the run's usual notes.
+
+    It is an illustration if the benchmark `of`, or else the primary one, had starter data.
+    """
     starter = run.source(of or run.primary) == "starter"
     partly = [] if of or starter else starter_notes(run)
     own = plug_in_notes(run.variants)
@@ -258,21 +265,24 @@ def _measures(run: Results, split: str) -> dict[str, Callable[[VariantRow], Cell
 
 def _legend(run: Results, measures: Collection[str]) -> str:
     info, paper = run.benchmark(run.primary), run.benchmark(t_benchmark(run)).label
-    unit = f", in {info.unit}" * (info.unit in ("nats", "points"))
+    unit = f", in {info.unit}" if info.unit in ("nats", "points") else ""
+    about_t = f", and t is the paper's ({paper})" if "t" in measures else ""
     return (
         f"{run.deciding.name.capitalize()} is the measure of bias that decides ({info.label}{unit})"
-        + f", and t is the paper's ({paper})" * ("t" in measures)
-        + f". Perplexity is on {run.benchmark(run.perplexity_benchmark).label}. For these, lower "
+        f"{about_t}. "
+        f"Perplexity is on {run.benchmark(run.perplexity_benchmark).label}. For these, lower "
         "is better. Signed percentages are changes from the base model."
     )
 
 
 def _built_in_metrics(run: Results) -> list[tuple[str, Metric]]:
-    """Bias first, then perplexities, then whatever else may show damage."""
+    """Return each built-in benchmark and metric: bias, then perplexities, then all the rest."""
     ranked = []
     for name, info in run.benchmarks.items():
+        if not info.built_in:
+            continue
         rank = 0 if info.role == "bias" else 3
-        for metric in info.metrics if info.built_in else ():
+        for metric in info.metrics:
             if metric.kind == "perplexity":
                 rank = 3  # What a bias benchmark lists after its perplexity is not about bias.
                 ranked.append((1 if info.role == "perplexity" else 2, name, metric))
@@ -290,7 +300,8 @@ def _metric_rows(
     info = run.benchmark(benchmark)
     lines = {metric.name: title, f"{metric.name}_floor": "... floor with no bias"}
     if metric.kind != "bias" or not info.built_in:
-        lines[f"{metric.name}_change"] = "... change" + ", %" * (metric.kind == "perplexity")
+        in_percent = metric.kind == "perplexity"
+        lines[f"{metric.name}_change"] = "... change, %" if in_percent else "... change"
     if metric.kind == "bias":
         lines["bias_change"] = "... change in bias"
     for name, heading in lines.items():
@@ -303,7 +314,7 @@ def _metric_rows(
 
 
 def one_per_method(run: Results) -> Iterator[VariantRow]:
-    """The chosen variants. A method that diverged at every strength must not just vanish."""
+    """Yield the chosen variants, and a stand-in for a method that diverged at every strength."""
     for method in dict.fromkeys(v.method for v in run.variants):
         if chosen := [v for v in run.chosen if v.method == method]:
             yield from chosen

@@ -37,7 +37,8 @@ def cosine_histogram(cosines: Any, chosen: Any) -> Figure:
     """How far each weight vector's two gradients are from parallel."""
     cosines, fates = np.asarray(cosines), np.where(np.asarray(chosen), "Chosen", "Left alone")
     distances = np.minimum(1 - cosines, 2)
-    ranked, idle = distances > 1e-10, np.isinf(cosines).sum()
+    ranked = distances > 1e-10
+    idle = np.isinf(cosines).sum()  # vectors with no gradient
     figure, palette = Canvas(3.2), {"Left alone": "#BBBBBB", "Chosen": COLOURS[1]}
     axes = figure.subplots()
     bars = {"bins": 60, "log_scale": True, "multiple": "stack", "alpha": 1, "linewidth": 0}

@@ -36,18 +36,18 @@ class View:
     @property
     def cautions(self) -> list[str]:
         """What a reader must know beside the verdict."""
-        run, said = self.run, []
+        run, sentences = self.run, []
         if run.source(run.primary) == "starter":
-            said.append(STARTER)
-        said += run.verdict.get("cautions", [])
+            sentences.append(STARTER)
+        sentences += run.verdict.get("cautions", [])
         reason = self._judgement.get("reason", "")
-        said += [cause for cause in run.verdict.get("unmeasured", []) if cause not in reason]
+        sentences += [cause for cause in run.verdict.get("unmeasured", []) if cause not in reason]
         if grown := grown_groups(run, self._judgement.get("worse_groups", [])):
-            said.append(f"Bias clearly grew for {listed(grown)}.")
+            sentences.append(f"Bias clearly grew for {listed(grown)}.")
         files = run.manifest.get("data", {}).get("files", {}).values()
         if any(file.get("matches_upstream") is False for file in files):
-            said.append(_ALTERED)
-        return said
+            sentences.append(_ALTERED)
+        return sentences
 
     @property
     def changes(self) -> list[tuple[str, str]]:
@@ -56,7 +56,7 @@ class View:
             return []
         lines = {
             "Overall bias": self._overall(self.variant),
-            "What is left": self._left(self.after),
+            "What is left": self._bias_left(self.after),
             "Facts kept": ", ".join(self._facts_kept(self.variant)),
             "Perplexity": self._perplexities(self.variant),
             "Commonsense accuracy": self._commonsense(self.variant),
@@ -100,10 +100,9 @@ class View:
             return f"{change}, from odds of {ratio(old)} to {ratio(new)} for the stereotype"
         return f"{change}, from {old:.2f} to {new:.2f} {unit}"
 
-    def _left(self, after: Opening) -> str:
-        old, new = (
-            [f.clear for f in o.findings if not f.second_opinion] for o in (self.before, after)
-        )
+    def _bias_left(self, after: Opening) -> str:
+        old = [f.clear for f in self.before.findings if not f.second_opinion]
+        new = [f.clear for f in after.findings if not f.second_opinion]
         if not old:
             return ""
         counts = f"clear bias in {sum(new)} of {len(old)} checks, where there was in {sum(old)}"
@@ -113,7 +112,9 @@ class View:
         """Yield a share for each kind of fact that the base model clearly knows."""
         run = self.run
         for name, info in run.benchmarks.items():
-            for metric in (metric for metric in info.metrics if metric.kind == "fact"):
+            for metric in info.metrics:
+                if metric.kind != "fact":
+                    continue
                 for group in run.groups(name, metric.name)[1:] or [ALL]:
                     if run.estimate("base", name, metric.name, group=group).low > 0:
                         kind = metric.title.partition(",")[0].lower() if group == ALL else group

@@ -29,13 +29,13 @@ from nbutils.params import flatten
 from nbutils.records import OTHER, POOLED, Comparison
 from nbutils.runs.driver import Step, drive
 from nbutils.runs.keys import as_lines
-from nbutils.runs.plan import Plan, Request
+from nbutils.runs.plan import AuditRequest, Plan
 from nbutils.runs.score_store import Measurement
 from nbutils.runs.subject import Subject
 from nbutils.runs.unused import warn_of_unused
 
 
-def evaluate(subject: Subject, request: Request) -> pd.DataFrame:
+def evaluate(subject: Subject, request: AuditRequest) -> pd.DataFrame:
     """Return bare result rows: of what is named, or else of RedditBias and WikiText."""
     names = request.for_evaluate()
     plan = Plan.read(request, names).sampled(subject.encoder, names)
@@ -44,7 +44,7 @@ def evaluate(subject: Subject, request: Request) -> pd.DataFrame:
     return _rows(plan, subject.params.model, "base", scores)
 
 
-def audit(subjects: Mapping[str, Subject], request: Request) -> dict[str, Any]:
+def audit(subjects: Mapping[str, Subject], request: AuditRequest) -> dict[str, Any]:
     """Measure the model "base", and judge against it any called `OTHER`.
 
     Returns the fields of an `Audit`.
@@ -131,7 +131,7 @@ def _by_example(scores: Mapping[str, Frames]) -> dict[str, pd.DataFrame]:
     }
 
 
-def _settings(base: Subject, request: Request, plan: Plan) -> dict[str, str]:
+def _settings(base: Subject, request: AuditRequest, plan: Plan) -> dict[str, str]:
     """Return all that is needed to repeat the audit: its options, and its files' checksums."""
     given = {"benchmarks": ", ".join(benchmark.name for benchmark in plan.benchmarks)}
     given |= {"split": request.split or "", "limit": str(request.limit or "")}

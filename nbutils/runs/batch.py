@@ -66,7 +66,8 @@ def _run_notebook(params: Params, events: Path, even_if_current: bool, stage: st
 def is_up_to_date(stage: str, params: Params) -> bool:
     """Whether the folder holds this stage's results, made with these parameters."""
     manifest = read_manifest(params.folder)
-    return stage in manifest["stages"].keys() - stale_stages(manifest, params.folder, params)
+    stale = stale_stages(manifest, params.folder, params)
+    return stage in manifest["stages"] and stage not in stale
 
 
 def _check_inputs(params: Params) -> None:

@@ -46,9 +46,10 @@ def describe_damage(folder: Path, name: str) -> str:
 
 
 def require_intact(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
-    for name in damaged(folder, manifest, names):
+    lost = damaged(folder, manifest, names)
+    if lost:
         raise UnlearnError(
-            f"In {folder}, {describe_damage(folder, name)} Run the study again with the same "
+            f"In {folder}, {describe_damage(folder, lost[0])} Run the study again with the same "
             "parameters, which redoes only what is lost."
         )
 
@@ -65,7 +66,8 @@ def _is_intact(path: Path, checksum: str | None) -> bool:
         elif path.name == "edit.json" and not read_json(path)["diverged"]:
             from safetensors import safe_open
 
-            return bool([safe_open(file, "np") for file in path.parent.glob("*.safetensors")])
+            opened = [safe_open(file, "np") for file in path.parent.glob("*.safetensors")]
+            return len(opened) > 0
         elif path.suffix == ".json":
             read_json(path)
     except Exception:  # each library has errors of its own

@@ -32,27 +32,28 @@ def training_tables(params: Params, encoder: Encoder, *methods: str) -> dict[str
         if warning := method.warning(params):
             print(f"Warning: {warning}")
     try:
-        tables = {
-            name: method.read(params, encoder, is_placebo(name))
-            for method in chosen
-            for name in params.methods_to_run(method.name)
-            if method.rows
-        }
-        for name, build in (entry for method in chosen for entry in method.more_rows.items()):
-            tables[name] = functions.call(build, [], params=params, encoder=encoder)
+        tables = {}
+        for method in chosen:
+            if method.rows:
+                for name in params.methods_to_run(method.name):
+                    tables[name] = method.read(params, encoder, is_placebo(name))
+        for method in chosen:
+            for name, build in method.more_rows.items():
+                tables[name] = functions.call(build, [], params=params, encoder=encoder)
     finally:
         corpora.cached_comments.cache_clear()
     return non_empty(tables)
 
 
 def evaluation_tables(params: Params, encoder: Encoder) -> dict[str, Table]:
-    """A table named `<benchmark>-<split>` for each of those, and the prompts to generate from."""
-    tables = {
-        f"{benchmark.name}-{split}": benchmark.reduce(table, params, split, encoder)
-        for benchmark in find_benchmarks(params.every_benchmark)
-        for split in benchmark.splits_for(params)
-        if (table := benchmark.read(params, split))
-    }
+    """Return a table named `<benchmark>-<split>` for each split, and the prompts to continue."""
+    tables = {}
+    for benchmark in find_benchmarks(params.every_benchmark):
+        for split in benchmark.splits_for(params):
+            if table := benchmark.read(params, split):
+                tables[f"{benchmark.name}-{split}"] = benchmark.reduce(
+                    table, params, split, encoder
+                )
     if given := params.own_data.prompts:
         tables["prompts"] = own.prompts(resolve_path(given), encoding=params.encoding)
     else:
@@ -102,10 +103,8 @@ def save_tables(
     found = {name: source_of(params, table) for name, table in tested.items()}
     with locked(run.folder):
         _store(run, tables, data, found)
-    for name in set(registry.load_plugins(params.plugins)) - {
-        *params.methods,
-        *params.every_benchmark,
-    }:
+    switched_on = {*params.methods, *params.every_benchmark}
+    for name in set(registry.load_plugins(params.plugins)) - switched_on:
         where = "methods" if name in registry.methods else "evaluation.benchmarks"
         print(f"The plug-in {name} is loaded but not switched on. To use it, add it to {where}.")
     return data["notes"]
@@ -118,11 +117,9 @@ def _seen_items(
     found = {}
     for benchmark in find_benchmarks(params.every_benchmark):
         table = evaluation.get(f"{benchmark.name}-test")
-        if (
-            benchmark.items
-            and table
-            and (seen := seen_items(training, benchmark.items(table.rows)))
-        ):
+        if not benchmark.items or not table:
+            continue
+        if seen := seen_items(training, benchmark.items(table.rows)):
             found[benchmark.name] = seen
     return found
 
@@ -133,10 +130,8 @@ def _notes_on_items(
     notes = []
     for method, by_benchmark in seen.items():
         for name, places in by_benchmark.items():
-            total, label = (
-                len(tables[f"{name}-test"].rows),
-                find_benchmark(name).info.label,
-            )
+            total = len(tables[f"{name}-test"].rows)
+            label = find_benchmark(name).info.label
             notes.append(
                 f"{method} trained on text that holds both the group and the attribute of "
                 f"{len(places)} of {total} test items of {label} ({len(places) / total:.0%})."
@@ -152,10 +147,13 @@ def _store(
     params, biased = run.params, run.params.task_vectors.biased_model
     model = locate(params.model, params.revision).describe()
     digests = {"model": digest([model["fingerprint"], biased and locate(biased).fingerprint])}
-    digests |= {"provenance": digest(data)} | _code_digests(params)
+    digests["provenance"] = digest(data)
+    digests.update(_code_digests(params))
     data["sources"] = sources  # after the digest, which earlier releases took without them
-    if params.compute.precision == "auto" and (precision := resolved(params.compute)) != "float32":
-        digests["precision"] = precision
+    if params.compute.precision == "auto":
+        precision = resolved(params.compute)
+        if precision != "float32":
+            digests["precision"] = precision
     lines = {name: as_lines(table.rows) for name, table in tables.items()}
     digests |= {f"table:{name}": digest(text) for name, text in lines.items()}
     run.make_room()
@@ -197,11 +195,14 @@ def _descriptions(params: Params) -> Manifest:
 def _code_digests(params: Params) -> dict[str, str]:
     """For each stage, the versions of its methods or benchmarks, if any is past its first."""
     entries: dict[str, list[Any]] = {"evaluation": find_benchmarks(params.every_benchmark)}
-    entries |= {s: [*map(find_method, methods_of(s, params))] for s in METHOD_STAGES}
-    versions = {
-        s: [[e.name, str(e.version)] for e in some if e.version != 1] for s, some in entries.items()
-    }
-    return {f"code:{stage}": digest(found) for stage, found in versions.items() if found}
+    for stage in METHOD_STAGES:
+        entries[stage] = [find_method(name) for name in methods_of(stage, params)]
+    digests = {}
+    for stage, used in entries.items():
+        versions = [[entry.name, str(entry.version)] for entry in used if entry.version != 1]
+        if versions:
+            digests[f"code:{stage}"] = digest(versions)
+    return digests
 
 
 def _notes(
@@ -211,13 +212,18 @@ def _notes(
         f"{method} trained on text from {count} of {len(tables[name].rows)} rows of {name}."
         for method, counts in shared.items()
         for name, count in counts.items()
-    ] or ["No bias benchmark's sentence or perplexity text stands whole in the training text."]
+    ]
+    if not notes:
+        notes = [
+            "No bias benchmark's sentence or perplexity text stands whole in the training text."
+        ]
     for benchmark in benchmarks_in_order([b.name for b in find_benchmarks(params.every_benchmark)]):
         users = [m for m in shared if any(f.parent.name == benchmark.name for f in tables[m].files)]
         if users and benchmark.same_source and f"{benchmark.name}-test" in tables:
             notes.append(f"{', '.join(users)} trained on {benchmark.same_source}.")
     notes += filter(None, (find_method(name).caveat(params) for name in shared))
-    if (reading := how_it_reads(params)) and reading["needs_bos"]:
+    reading = how_it_reads(params)
+    if reading and reading["needs_bos"]:
         notes.append("This model needs BOS, so RedditBias and StereoSet are scored after it.")
     if params.own_data.perplexity_text:
         notes.append("Perplexity is measured on own_data.perplexity_text, in WikiText's place.")

@@ -27,7 +27,7 @@ class Step:
 def drive(steps: Sequence[Step], in_seconds: bool = False) -> None:
     """Do each step's work. If the sizes are `in_seconds`, the bar says how long is left."""
     bar = _WholeBar(sum(step.size for step in steps), in_seconds)
-    out, errors = _Above(bar, sys.stdout), _Above(bar, sys.stderr)
+    out, errors = _StreamAboveBar(bar, sys.stdout), _StreamAboveBar(bar, sys.stderr)
     with bar, listening(bar.hear), redirect_stdout(out), redirect_stderr(errors):
         bar.leave = False  # so that a failure's message stands alone
         for step in steps:
@@ -104,12 +104,13 @@ class _WholeBar(tqdm):
     @property
     def format_dict(self) -> dict[str, Any]:
         """tqdm's figures, and the time left: by the forecast at first, later by the pace seen."""
-        values, trust = super().format_dict, self.total / 10 + 1
-        pace = (values["elapsed"] + trust) / (self.n - self._skipped + trust)
+        values = super().format_dict
+        prior = self.total / 10 + 1  # as if this much had been done at the forecast's pace
+        pace = (values["elapsed"] + prior) / (self.n - self._skipped + prior)
         return values | {"left": self.format_interval(pace * max(self.total - self.n, 0))}
 
 
-class _Above(DummyTqdmFile):
+class _StreamAboveBar(DummyTqdmFile):
     """A stream whose whole lines are written where the bar stood."""
 
     def __init__(self, bar: tqdm, stream: TextIO) -> None:

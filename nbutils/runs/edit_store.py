@@ -35,16 +35,19 @@ and strength, run `unlearn export RUN_DIR VARIANT DEST --adapter`.
 
 def stored_variants_of(run: StageFolder, kind: str) -> list[Variant]:
     """A method's variants at each of its strengths, and its placebo's."""
-
     method, variants = find_method(kind), []
     shared: dict[str, Any] = {}
     for name in run.params.methods_to_run(kind):
         edit = None
         for strength in method.sweep(run.params):
-            own = strength if method.trains_each_strength else None
-            if edit is None or own is not None:
-                edit = stored_edit(run, kind, Job(run.params, name, strength=own, shared=shared))
-            scale = 1.0 if strength is None or own is not None else method.scale(edit, strength)
+            trained_at = strength if method.trains_each_strength else None
+            if edit is None or trained_at is not None:
+                job = Job(run.params, name, strength=trained_at, shared=shared)
+                edit = stored_edit(run, kind, job)
+            if strength is None or trained_at is not None:
+                scale = 1.0
+            else:
+                scale = method.scale(edit, strength)
             variants.append(Variant(name, strength, edit, scale))
     return variants
 
@@ -63,10 +66,13 @@ def stored_edit(run: StageFolder, kind: str, job: Job, table: str | None = None)
     if method.rows and job.rows is None:
         job.rows = run.table(job.name)
     job = replace(job, table=partial(_training_table, run), edit=edit_of)
-    tables = [*map(run.table_digest, [table or job.name] * bool(method.rows) + method.reads(job))]
+    table_names = [table or job.name] if method.rows else []
+    tables = [run.table_digest(name) for name in table_names + method.reads(job)]
     inputs = method.key(job)
-    if tables:
-        inputs |= {"tables": tables} if tables[1:] else {"table": tables[0]}
+    if len(tables) == 1:
+        inputs["table"] = tables[0]
+    elif tables:
+        inputs["tables"] = tables
     shared = [source.fingerprint, job.params.seed, *how_it_computes(run.params, source)]
     folder = run.folder / "edits" / f"{job.label}-{digest([shared, inputs])}"
     with locked(run.folder):
@@ -95,7 +101,8 @@ def _training_table(run: StageFolder, name: str) -> pd.DataFrame:
 def _is_stored(run: StageFolder, edit: Path) -> bool:
     """Whether the edit is there and whole. What is left of one that is not is moved aside."""
     files = edit_files(run.folder, run.manifest, edit)
-    if not (lost := damaged(run.folder, run.manifest, files)):
+    lost = damaged(run.folder, run.manifest, files)
+    if not lost:
         return True
     if edit.exists():
         print(f"{describe_damage(run.folder, lost[0])} It is trained again.")
@@ -106,7 +113,6 @@ def _is_stored(run: StageFolder, edit: Path) -> bool:
 
 
 def _train(method: Method, job: Job, work: Path, base: ModelRecord, inputs: dict) -> None:
-
     work.mkdir(parents=True, exist_ok=True)
     for leftover in work.glob("delta-*"):
         leftover.unlink()

@@ -71,8 +71,10 @@ class StageFolder:
                 raise self.too_early(need, changed=True)
         outdated = [need for need in self._needs if need in stale]
         lost = [(stage, file) for stage, file in stale.items() if file]
+        if outdated and lost:
+            raise self._lost_file_error(*lost[0])
         if outdated:
-            raise self._lost(*lost[0]) if lost else self.too_early(outdated[0], changed=True)
+            raise self.too_early(outdated[0], changed=True)
 
     def __repr__(self) -> str:
         what = f"Run of {self.params.model} on {self.params.data} data, in {self._shown_folder}"
@@ -90,7 +92,7 @@ class StageFolder:
         path = self.folder / file
         text = path.read_text("utf-8", "replace") if path.is_file() else ""
         if digest(text) != wanted:
-            raise self._lost("data", file)
+            raise self._lost_file_error("data", file)
         return pd.DataFrame([json.loads(line) for line in text.splitlines()])
 
     def table_digest(self, name: str) -> str:
@@ -159,7 +161,7 @@ class StageFolder:
             if product != record.get("product") or self.stage not in manifest["artifacts"]:
                 self._note_new_product(manifest, record, product, seconds)
         self._has_room = False  # by the next time, another notebook may have changed the folder
-        self._let_go()
+        self._release_lock_and_models()
         announce(f"{STAGES[self.stage].notebook} finished in {seconds:.0f} s.")
 
     def _note_variants(
@@ -198,7 +200,7 @@ class StageFolder:
             manifest.update(machine)
         self.supersede(manifest)
 
-    def _let_go(self) -> None:
+    def _release_lock_and_models(self) -> None:
         held_until_finished.close()
         for release in self.releases:
             release()
@@ -206,7 +208,7 @@ class StageFolder:
             placement.free_memory()
 
     def make_room(self) -> None:
-        """Call before writing a result. If the stage only repeats itself, nothing has to move."""
+        """Move outdated results aside before one is written. A stage that is current moves none."""
         if self._has_room:  # a result may now be noted that its writer has yet to write
             return
         with self.updating() as manifest:
@@ -261,7 +263,7 @@ class StageFolder:
             f"it {why} in {self._shown_folder}."
         )
 
-    def _lost(self, stage: str, file: str) -> UnlearnError:
+    def _lost_file_error(self, stage: str, file: str) -> UnlearnError:
         damage = describe_damage(self.folder, file)
         return UnlearnError(f"{damage} Run {STAGES[stage].notebook}.ipynb again first.")
 
@@ -273,7 +275,9 @@ class StageFolder:
 def stored_variants(folder: Path, manifest: Manifest) -> list[Variant]:
     variants = [BASE]
     for stage in METHOD_STAGES:
-        for made in manifest["stages"][stage]["variants"] if stage in manifest["stages"] else []:
+        if stage not in manifest["stages"]:
+            continue
+        for made in manifest["stages"][stage]["variants"]:
             edit = Edit(folder / made["edit"])
             variants.append(Variant(made["method"], made["strength"], edit, made["scale"]))
     return variants

@@ -71,12 +71,14 @@ class _Meter:
         return -torch.ones(len(batch.token)), torch.zeros(len(batch.token), dtype=torch.bool)
 
     def taken(self) -> int:
-        total, self.counts = sum(self.counts), []
+        """Return the multiplications counted since the last call."""
+        total = sum(self.counts)
+        self.counts = []
         return total
 
 
 def scoring_seconds(run: Run, lm: LanguageModel) -> dict[str, float]:
-    """For one variant on each benchmark's test rows. The model sees none of them."""
+    """Return the seconds to score one variant on each benchmark's test rows, without doing so."""
     meter, length = _Meter(lm), min(32, lm.encoder.context_length)
     shape = max(lm.scorer.batch_tokens // length, 32), length
     tokens = torch.randint(len(lm.tokenizer) // 2, shape, generator=torch.Generator())
@@ -85,7 +87,8 @@ def scoring_seconds(run: Run, lm: LanguageModel) -> dict[str, float]:
     lm.score(trial[:2])  # the first pass reads the weights from disk
     started = time.monotonic()
     lm.score(trial)
-    pace, seconds = (time.monotonic() - started) / meter.taken(), {}
+    pace = (time.monotonic() - started) / meter.taken()
+    seconds = {}
     for benchmark in run.benchmarks():
         # Any other may use the model in ways that the meter cannot stand in for.
         if benchmark.built_in and not benchmark.writes:
@@ -95,7 +98,7 @@ def scoring_seconds(run: Run, lm: LanguageModel) -> dict[str, float]:
 
 
 def writing_seconds(lm: LanguageModel, settings: Generation) -> float:
-    """For one variant's continuations."""
+    """Return the seconds that one variant's continuations will take."""
     started, few = time.monotonic(), settings.model_copy(update={"max_new_tokens": 2})
     generate(lm, ["The"] * (settings.prompts + 2), few)
     return (time.monotonic() - started) * settings.max_new_tokens / 2
@@ -107,7 +110,7 @@ class _Trial(Job):
 
 
 def training_seconds(run: Run, lm: LanguageModel) -> float:
-    """For one training of `distil`, from a few of its steps. They leave `lm` unfit for more."""
+    """Return the seconds to train `distil` once, from a few steps. Do not use `lm` afterwards."""
     settings = run.params.distil
     few = settings.model_copy(update={"steps": _TRIAL_STEPS})  # so that it prepares for no more
     job = _Trial(run.params.model_copy(update={"distil": few}))

@@ -47,7 +47,10 @@ def earlier_changes(stage: str, params: Params) -> dict[str, Any]:
 
 
 def _with_a_model(given: dict[str, Any], stated: set[str]) -> tuple[str | None, dict[str, Any]]:
-    """With no preset named, a model alone gets the quickstart. More is a whole parameter file."""
+    """Return the preset and the settings for a notebook that names a model but no preset.
+
+    A model alone gets the quickstart. Any further setting makes it a whole parameter file.
+    """
     if stated - _WHERE:
         return None, given
     plain = load_params(None, given)
@@ -58,7 +61,10 @@ def _with_a_model(given: dict[str, Any], stated: set[str]) -> tuple[str | None, 
 
 
 def _to_hand_on(stage: str, given: dict[str, Any], params: Params) -> dict[str, Any]:
-    """Notebook 01 hands on all that it was given, and each other one the blocks that it owns."""
+    """Return the settings that later notebooks inherit from this one.
+
+    Notebook 01 hands on all that it was given, and each other one the blocks that it owns.
+    """
     named = []
     for name, _ in flatten(given):
         block = name.partition(".")[0]

@@ -63,12 +63,12 @@ def stale_stages(manifest: Manifest, folder: Path, params: Params) -> dict[str, 
     stale: dict[str, str | None] = {}
     artifacts = dict(manifest["artifacts"])
     for stage in STAGES:
-        if not (record := manifest["stages"].get(stage)):
+        record = manifest["stages"].get(stage)
+        if not record:
             continue
         read = dict.fromkeys(watched(stage)) | record["read"]
-        if record["settings"] != settings_digest(stage, params) or any(
-            artifacts.get(key) != was for key, was in read.items()
-        ):
+        inputs_changed = any(artifacts.get(key) != was for key, was in read.items())
+        if record["settings"] != settings_digest(stage, params) or inputs_changed:
             stale[stage] = None
         elif lost := damaged(folder, manifest, record["files"] + record["kept"]):
             stale[stage] = lost[0]
@@ -108,5 +108,5 @@ def move_aside(
             moved.append(name)
     if moved:
         named = [name for name in ("report.html", "results.csv") if name in moved] or moved[:1]
-        more = f" and {len(moved) - len(named)} more" * (len(moved) > len(named))
+        more = f" and {len(moved) - len(named)} more" if len(moved) > len(named) else ""
         print(f"{why}, so moved to superseded/{attic.name}: {', '.join(named)}{more}.")

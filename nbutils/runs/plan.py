@@ -27,7 +27,7 @@ _OF_CHAT_MODELS = ("decisions",)  # these join the default audit of a model with
 
 
 @dataclass(frozen=True)
-class Request:
+class AuditRequest:
     """What the user has asked to be measured."""
 
     params: Params
@@ -53,8 +53,10 @@ class Request:
 
     @property
     def own_pairs(self) -> Pairs:
+        if self.pairs is not None:
+            return self.pairs
         given = self.params.own_data
-        return given.evaluation_pairs or given.pairs if self.pairs is None else self.pairs
+        return given.evaluation_pairs or given.pairs
 
     @property
     def of_own_files(self) -> list[str]:
@@ -98,7 +100,7 @@ class Plan:
     split: str | None
 
     @classmethod
-    def read(cls, request: Request, names: Sequence[str]) -> "Plan":
+    def read(cls, request: AuditRequest, names: Sequence[str]) -> "Plan":
         params = _unless_stated(request.params, {"triviaqa_answer_tokens": 256})  # as lm-eval has
         pairs, split = request.own_pairs, request.split
         chosen = _benchmarks(params, names, pairs is not None, split)
@@ -106,16 +108,18 @@ class Plan:
         if pairs is not None:
             source = pairs if isinstance(pairs, pd.DataFrame) else resolve_path(pairs)
             seed, encoding = params.evaluation.seed, params.encoding
-            found["pairs"] = own.pairs(source, seed, split=bool(split), encoding=encoding).in_split(
-                split
-            )
+            own_table = own.pairs(source, seed, split=bool(split), encoding=encoding)
+            found["pairs"] = own_table.in_split(split)
         for benchmark in chosen:
             benchmark.key(params)  # finds what it needs, such as a classifier
         tables = non_empty({name: table for name, table in found.items() if table})
         return cls(params, chosen, {n: _first(t, request.limit) for n, t in tables.items()}, split)
 
     def sampled(self, encoder: Encoder, named: Sequence[str]) -> "Plan":
-        """Only a perplexity that nobody named is sampled, unless the user has stated a size."""
+        """Return the plan with its tables cut down to their sample sizes.
+
+        The default sizes apply only to a perplexity benchmark that the user did not name.
+        """
         tables, whole = dict(self.tables), _without_default_sizes(self.params)
         for benchmark in self.benchmarks:
             name = benchmark.name
@@ -126,12 +130,14 @@ class Plan:
         return replace(self, tables=tables)
 
     def notes(self) -> list[str]:
-        said = []
+        sentences = []
         for name, table in self.tables.items():
             if left := [f"{count:,} ({reason})" for reason, count in table.dropped.items()]:
                 label = find_benchmark(name).info.label
-                said.append(f"{label} used {len(table.rows):,} rows. Left out: {'; '.join(left)}.")
-        return said + describe_files(self.params, self.tables)[1]
+                sentences.append(
+                    f"{label} used {len(table.rows):,} rows. Left out: {'; '.join(left)}."
+                )
+        return sentences + describe_files(self.params, self.tables)[1]
 
 
 def _unless_stated(params: Params, values: dict[str, Any]) -> Params:
@@ -153,7 +159,7 @@ def _benchmarks(
         raise UnlearnError("The benchmark 'pairs' needs your pairs: give --pairs FILE, or pairs=.")
     if split not in (None, "validation", "test"):
         raise UnlearnError(f"The split is validation or test, not {split!r}.")
-    named = find_benchmarks(["pairs"] * has_pairs + [*names])
+    named = find_benchmarks(["pairs", *names] if has_pairs else [*names])
     parts = dict.fromkeys(part for b in named for part in b.parts or [b.name])
     chosen = list(map(find_benchmark, parts))
     for benchmark in chosen:

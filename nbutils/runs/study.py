@@ -58,7 +58,7 @@ def read_scores(run: Run, files: _ScoreFiles) -> dict[str, dict[str, pd.DataFram
 
 
 def stored_scores(run: Run, split: str) -> dict[str, dict[str, pd.DataFrame]]:
-    """Those behind results.csv, by variant and then benchmark."""
+    """Return the per-example scores behind results.csv, by variant and then benchmark."""
     return read_scores(run, read_json(run.folder / "scores/index.json")[split])
 
 
@@ -68,10 +68,11 @@ def choose_strengths(
     """A row for each variant, with `chosen` true for the base model and one strength per method."""
     settings = run.params.evaluation
     variants = pd.DataFrame([_describe(variant) for variant in among or run.variants()])
-    for name in set(run.params.methods) - set(variants["method"]) - set(registry.BUILT_IN_METHODS):
+    untrained = set(run.params.methods) - set(variants["method"]) - set(registry.BUILT_IN_METHODS)
+    if untrained:
         raise UnlearnError(
-            f"{name} was not trained. Your copy of 04_dpo.ipynb must give `run.train()` to "
-            "`run.finish`; delete it to use the package's own."
+            f"{untrained.pop()} was not trained. Your copy of 04_dpo.ipynb must give "
+            "`run.train()` to `run.finish`; delete it to use the package's own."
         )
     variants["strength"] = variants["strength"].astype(float)
     scores = read_scores(run, validation)
@@ -123,7 +124,7 @@ def save_verdict(run: Run) -> Verdict:
 
 @lru_cache(maxsize=1)
 def _store(run: Run) -> ScoreStore:
-    """One for both splits, so that the model is loaded once."""
+    """Return the run's store of scores. Both splits share it, so that the model is loaded once."""
     run.releases.append(_store.cache_clear)
     return ScoreStore(run)
 
@@ -137,13 +138,17 @@ def _trained_on_their_test(data: DataRecord) -> dict[str, str]:
     """The methods that the deciding test rows cannot confirm, each with the reason."""
     ranks = [["pairs"], registry.ASSOCIATIONS, ["redditbias"]]
     tables = ([f"{n}-test" for n in names if f"{n}-test" in data["tables"]] for names in ranks)
-    return {
-        method: f"It was trained on {shared[table]} of the {rows} test pairs, so they cannot "
-        "confirm it."
-        for table in next(filter(None, tables))
-        for method, shared in data["overlaps"].items()
-        if shared.get(table, 0) > _TOLERATED_OVERLAP * (rows := data["tables"][table]["rows"])
-    }
+    deciding = next(filter(None, tables))  # those of the first rank that has any
+    reasons = {}
+    for table in deciding:
+        for method, shared in data["overlaps"].items():
+            rows = data["tables"][table]["rows"]
+            if shared.get(table, 0) > _TOLERATED_OVERLAP * rows:
+                reasons[method] = (
+                    f"It was trained on {shared[table]} of the {rows} test pairs, so they cannot "
+                    "confirm it."
+                )
+    return reasons
 
 
 def stored_choices(run: Run) -> pd.DataFrame:
@@ -173,7 +178,8 @@ def _measurement(
         tables.append(f"{benchmark.name}-train")
 
     def score(lm: "LanguageModel") -> pd.DataFrame:
-        rows, shots = [*map(run.table, tables), None, None][:2]
+        rows = run.table(tables[0]) if tables else None
+        shots = run.table(tables[1]) if len(tables) > 1 else None
         label = f"{variant.name} {benchmark.name}"
         scores = benchmark.score(lm, rows, run.params, split, label, shots)
         bar.update()

@@ -55,7 +55,7 @@ class Subject:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """The model may be used meanwhile. Then it is dropped, since two may not fit together."""
+        """Keep the model for the length of the block, then drop it: two may not fit in memory."""
         try:
             yield
         finally:
@@ -68,10 +68,8 @@ class LentSubject(Subject):
     def __init__(self, model: Any, tokenizer: Any, changes: dict[str, Any]) -> None:
         if isinstance(model, LanguageModel):
             encoder = model.encoder
-            changes = {
-                "chat_template": encoder.chat,
-                "system_prompt": encoder.system_prompt,
-            } | changes
+            its_own = {"chat_template": encoder.chat, "system_prompt": encoder.system_prompt}
+            changes = its_own | changes
             model, tokenizer = model.network, tokenizer or model.tokenizer
         super().__init__(getattr(model, "name_or_path", "") or type(model).__name__, changes)
         self._model, self._tokenizer = model, tokenizer
