@@ -102,7 +102,7 @@ class Bench:
             return build(self.config, dtype=torch.bfloat16).eval()
 
     def ours(self) -> LanguageModel:
-        precision.narrow(network := self.stock())
+        precision.to_bf16_weights(network := self.stock())
         lm = assemble(network, self.encoder, Checkpoint(self.shape, Path()), PARAMS.compute)
         assert lm.scorer.fast
         return lm

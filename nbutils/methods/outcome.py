@@ -80,14 +80,14 @@ def _save_model(trained: Any, job: Job, params: Params, folder: Path, base_chang
         and _save_adapter(trained, params.model, folder)
     ):
         return
-    precision.widen(trained)  # merging into bf16 would round an adapter away
+    precision.to_float32_weights(trained)  # merging into bf16 would round an adapter away
     if isinstance(trained, PeftModel):
         trained = trained.merge_and_unload()
     # Loaded again, since a copy made beforehand would be wasted on every adapter.
     alike = {"device": "cpu", "precision": precision.resolved(params.compute)}
     on_cpu = params.compute.model_copy(update=alike)
     base = load_model(params.model_copy(update={"compute": on_cpu})).network
-    precision.widen(base)
+    precision.to_float32_weights(base)
     before = {name: weight.detach() for name, weight in base.named_parameters()}
     now = dict(_with_adapters_merged(trained).named_parameters())
     if odd := [

@@ -68,13 +68,13 @@ def apply(lm: LanguageModel, variant: Variant, undo: ExitStack | None) -> None:
         raise UnlearnError(f"{variant.name} diverged in training, so it has no weights.")
     if variant.scale == 0:
         return
-    changed, is_narrowed = [], precision.is_narrowed(lm.network)
+    changed, has_bf16_weights = [], precision.has_bf16_weights(lm.network)
     for name, delta in _deltas(lm.network, variant.edit.folder):
         weight = lm.network.get_parameter(name)
         layer, delta = lm.network.get_submodule(name.rpartition(".")[0]), delta.to(weight.device)
         edited = weight.data.float().add(delta, alpha=variant.scale)
         changed.append((edited != weight.data).any().to(lm.device))
-        if is_narrowed and precision.add_exactly(
+        if has_bf16_weights and precision.add_exactly(
             layer, weight, variant.scale * delta, ExitStack() if undo is None else undo
         ):
             continue

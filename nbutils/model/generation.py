@@ -107,7 +107,7 @@ def in_batches(
         waiting = [index for index in waiting if index not in results]
         return size
 
-    cache = precision.bf16_cache() if precision.is_narrowed(lm.network) else nullcontext()
+    cache = precision.bf16_cache() if precision.has_bf16_weights(lm.network) else nullcontext()
     with Progress(len(lengths), label, "prompt") as bar, scorer.precision(), cache:
         while waiting:
             free = placement.free_bytes(lm.device)

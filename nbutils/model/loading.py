@@ -88,7 +88,7 @@ def load_files(
     if any(weight.is_meta for weight in network.parameters()):
         raise UnlearnError(f"{source.name} does not fit on these GPUs. Use more of them.")
     if half:
-        precision.narrow(network)
+        precision.to_bf16_weights(network)
     return assemble(network, encoder, source, params.compute)
 
 

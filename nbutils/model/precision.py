@@ -40,11 +40,11 @@ def half_type(network: Any) -> torch.dtype | None:
     return next((weight.dtype for weight in network.parameters() if weight.dtype in _HALF), None)
 
 
-def is_narrowed(network: Any) -> bool:
+def has_bf16_weights(network: Any) -> bool:
     return getattr(network.forward, "func", None) is _call
 
 
-def narrow(network: Any) -> None:
+def to_bf16_weights(network: Any) -> None:
     """Turn the matrices into bf16. What that takes from a float32 one stays, as its remainder."""
     head = network.get_output_embeddings()
     for layer in network.modules():
@@ -95,7 +95,7 @@ def float32_weights(network: Any) -> dict[str, Tensor]:
     return {name: getattr(w, "in_float32", w) for name, w in network.named_parameters()}
 
 
-def widen(network: Any) -> None:
+def to_float32_weights(network: Any) -> None:
     for name, exact in float32_weights(network).items():
         network.get_parameter(name).data = exact.data
 

@@ -15,7 +15,7 @@ from nbutils.errors import UnlearnError
 from nbutils.model.forward import Scorer
 from nbutils.model.packing import Batch, equal_lengths
 from nbutils.model.placement import send
-from nbutils.model.precision import InFloat32, is_narrowed
+from nbutils.model.precision import InFloat32, has_bf16_weights
 from nbutils.model.tokens import Encoder, Request
 from nbutils.progress import Progress
 
@@ -97,7 +97,7 @@ def _scored_batches(
     def score(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         return batch.request.clone(), *lm.scorer.token_logprobs(batch)
 
-    if is_narrowed(lm.network):
+    if has_bf16_weights(lm.network):
         # A text's first token is attention's sink. Its huge activations magnify bf16's error in
         # what it predicts, and after BOS that error is the same in every text.
         firsts = [Request(request.tokens[:2], request.start) for request in requests]
