@@ -28,7 +28,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def follow_umask(path: Path) -> None:
-    """safetensors writes for the owner alone. A new folder shows what the umask allows."""
+    """Give a file its folder's permissions, since safetensors writes for the owner alone."""
     with suppress(OSError):  # some network drives have no modes
         path.chmod(path.parent.stat().st_mode & 0o666)
 
@@ -69,15 +69,13 @@ def cache_dir() -> Path:
 def default_data_dir() -> Path:
     """Return `UNLEARN_DATA_DIR` if it is set, else a folder in the user's cache."""
     chosen = os.environ.get("UNLEARN_DATA_DIR")
-    return (
-        Path(chosen).expanduser()
-        if chosen
-        else platformdirs.user_cache_path("bias-unlearning") / "data"
-    )
+    if chosen:
+        return Path(chosen).expanduser()
+    return platformdirs.user_cache_path("bias-unlearning") / "data"
 
 
 def remembered_sha256(path: Path) -> str:
-    """Hashing a large checkpoint takes a minute, so remember it until the file is touched."""
+    """Return a file's SHA-256. A large file's takes a minute, so it is cached until a change."""
     status = path.stat()
     if status.st_size < 50_000_000:
         return file_sha256(path)

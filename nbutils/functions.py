@@ -24,7 +24,10 @@ def is_built_in(function: Callable) -> bool:
 
 
 def call(function: Callable, in_turn: Sequence[Any], **by_name: Any) -> Any:
-    """Give a function what it asks for: by name if that is on offer, else the next in turn."""
+    """Return the function's result, called with just the arguments that it asks for.
+
+    A parameter takes its value from `by_name`, else its default, else the next of `in_turn`.
+    """
     waiting, arguments = list(in_turn), {}
     for name, parameter in parameters(function).items():
         if name in by_name:
@@ -38,19 +41,25 @@ def call(function: Callable, in_turn: Sequence[Any], **by_name: Any) -> Any:
 
 def takes_in_turn(function: Callable, *offered: str) -> bool:
     """Whether `call` would give the function anything besides what is offered by name."""
-    return any(p.default is p.empty and n not in offered for n, p in parameters(function).items())
+    return any(
+        parameter.default is parameter.empty and name not in offered
+        for name, parameter in parameters(function).items()
+    )
 
 
 def own_settings(function: Callable, *offered: str) -> dict[str, tuple[Any, Any]]:
-    """A plug-in's settings are its parameters with plain defaults: each one's type and default."""
+    """Return the type and default of each setting: each parameter that has a plain default."""
     settings = {}
     for name, parameter in parameters(function).items():
         kind, default = parameter.annotation, parameter.default
         if isinstance(default, _PLAIN) and name not in offered:
             if isinstance(kind, str):
                 kind = eval(kind, inspect.unwrap(function).__globals__)
-            kind = _type_of(default) if kind is parameter.empty else kind
-            settings[name] = kind | None if default is None else kind, default
+            if kind is parameter.empty:
+                kind = _type_of(default)
+            if default is None:
+                kind = kind | None
+            settings[name] = (kind, default)
     return settings
 
 
@@ -62,7 +71,9 @@ def parameters(function: Callable) -> dict[str, inspect.Parameter]:
 def _type_of(default: Any) -> Any:
     if isinstance(default, list | tuple):
         kinds = {type(item) for item in default}
-        item = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else Any
+        if kinds == {int, float}:
+            return list[float]
+        item = kinds.pop() if len(kinds) == 1 else Any
         return list[item]  # type: ignore[valid-type]
     # Whoever writes temperature=1 may mean a float.
     return {type(None): Any, int: int | float}.get(type(default), type(default))
@@ -83,7 +94,10 @@ class Source:
         return f"{self._version}-{self._as_before.get(now, now)}"
 
     def watched(self) -> Callable:
-        """The function. What it changes itself, such as a list of its losses, is no new version."""
+        """Return the function, wrapped so that its own side effects leave its digest unchanged.
+
+        Appending to a notebook's list of losses, for example, does not make it a new version.
+        """
 
         @wraps(self._function)
         def run(*arguments: Any, **named: Any) -> Any:
@@ -118,7 +132,8 @@ class Source:
             return value.co_code, value.co_names, value.co_consts
         if getattr(value, "__module__", None) != self._home:
             return None
-        if not inspect.isfunction(value := inspect.unwrap(value)):  # a cell's class, or an instance
+        value = inspect.unwrap(value)
+        if not inspect.isfunction(value):  # a cell's class, or an instance
             return type(value), dict(getattr(value, "__dict__", {}))
         used = [value.__globals__.get(name) for name in sorted(_globals(value.__code__))]
         with suppress(ValueError):  # a name that has no value yet
@@ -127,5 +142,9 @@ class Source:
 
 
 def _globals(code: CodeType) -> set[str]:
-    inner = (_globals(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}.union(*inner)
+    """Return the global names that the code reads, in its nested functions too."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= _globals(constant)
+    return names

@@ -64,12 +64,14 @@ class _Block(pydantic.BaseModel):
                 if isinstance(value, str):
                     value = parse_yaml(value if "[" in value else f"[{value}]", name)
                 values[name] = value if isinstance(value, list | tuple) else [value]
-        return cls._completed(values, {str(k): v for k, v in given.items() if k not in values})
+        others = {str(name): value for name, value in given.items() if name not in values}
+        return cls._completed(values, others)
 
     @classmethod
     def _completed(cls, values: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
-        for name in others:
-            raise ValueError(unknown_name(name, list(cls.model_fields)))
+        """Return the values to validate. `others`, under names that are no field, are refused."""
+        if others:
+            raise ValueError(unknown_name(next(iter(others)), list(cls.model_fields)))
         return values
 
 
@@ -240,27 +242,36 @@ class Params(_Block, extra="allow"):  # the extra ones are plug-ins' blocks of s
 
     def methods_to_run(self, *among: str) -> list[str]:
         """Those of the given methods that are switched on, each followed by its placebo."""
-        return [
-            name
-            for method in among
-            if method in self.every_method
-            for name in ([method, f"{method}-placebo"] if method in self.placebo else [method])
-        ]
+        names = []
+        for method in among:
+            if method in self.every_method:
+                names.append(method)
+                if method in self.placebo:
+                    names.append(f"{method}-placebo")
+        return names
 
     @property
     def every_method(self) -> list[str]:
-        return list(dict.fromkeys(self.methods + ["tv-own"] * bool(self.task_vectors.biased_model)))
+        names = list(self.methods)
+        if self.task_vectors.biased_model:
+            names.append("tv-own")
+        return list(dict.fromkeys(names))
 
     @property
     def every_benchmark(self) -> list[str]:
-        own = ["pairs"] * bool(self.own_data.pairs or self.own_data.evaluation_pairs)
-        own += ["decisions"] * bool(self.own_data.decisions or self.own_data.people)
-        spoilt = {"stereoset"} if self.trains_on_all_of_stereoset else set()
-        return registry.with_facts(own + [n for n in self.evaluation.benchmarks if n not in spoilt])
+        names = []
+        if self.own_data.pairs or self.own_data.evaluation_pairs:
+            names.append("pairs")
+        if self.own_data.decisions or self.own_data.people:
+            names.append("decisions")
+        names += self.evaluation.benchmarks
+        if self.trains_on_all_of_stereoset:
+            names = [name for name in names if name != "stereoset"]
+        return registry.with_facts(names)
 
     @property
     def trains_on_all_of_stereoset(self) -> bool:
-        """As the paper's TV-14k does, which leaves none of it to test on."""
+        """Whether TV-14k trains on all of StereoSet, as in the paper, leaving none to test on."""
         replaced = self.own_data.pairs or self.own_data.biased_text
         return "tv-14k" in self.methods and self.task_vectors.corpus == "paper" and not replaced
 
@@ -269,7 +280,8 @@ class Params(_Block, extra="allow"):  # the extra ones are plug-ins' blocks of s
 
     def describe(self) -> str:
         """The settings that differ from their defaults, as they were understood."""
-        ours, defaults = (dict(flatten(p.model_dump(mode="json"))) for p in (self, Params()))
+        ours = dict(flatten(self.model_dump(mode="json")))
+        defaults = dict(flatten(Params().model_dump(mode="json")))
         changed = [f"{k}={v}" for k, v in ours.items() if (k, v) not in defaults.items()]
         return textwrap.fill(
             f"Settings: {'; '.join(changed) or 'the defaults'}".replace(", ", ","),
@@ -338,8 +350,8 @@ def validate(values: dict[str, Any]) -> Params:
 
 def without_plugins(stored: dict[str, Any]) -> Params:
     """Stored parameters, less all that could name a user's code, which is then not run."""
-    unwanted = {"plugins", "methods", "placebo", "evaluation"}
-    return validate({k: v for k, v in stored.items() if k in Params.model_fields.keys() - unwanted})
+    kept = Params.model_fields.keys() - {"plugins", "methods", "placebo", "evaluation"}
+    return validate({name: value for name, value in stored.items() if name in kept})
 
 
 def _problems(error: pydantic.ValidationError, *block: str) -> str:

@@ -75,6 +75,7 @@ def _read(preset: str, children: tuple[Path, ...], encoding: str) -> dict[str, A
 
 
 def _layered(merged: dict[str, Any], above: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """Return `merged`, changed in place, with the settings in `above` laid over it."""
     given: dict[_Name, Any] = {}
     for name, value in _settings(above, (), origin):
         if name in given and given[name] != value:
@@ -90,7 +91,7 @@ def _layered(merged: dict[str, Any], above: Mapping[str, Any], origin: str) -> d
                 )
             block[part] = dict(block[part]) if isinstance(block.get(part), dict) else {}
             block = block[part]
-        # With nothing under it, a plug-in's block changes nothing, but its name is to be checked.
+        # A plug-in's empty block changes nothing, but is kept so that its name gets checked.
         if given[name] is None and len(name) == 1 and _type_of(name) is Any:
             block.setdefault(name[0], {})
         else:

@@ -57,21 +57,24 @@ _files: dict[tuple[Path, str], tuple[dict, dict]] = {}  # what each plug-in file
 
 
 def with_facts(names: Sequence[str]) -> list[str]:
-    """A model that ignores groups has no association, so facts are always measured beside one."""
-    return list(dict.fromkeys([*names, *["facts"] * any(name in ASSOCIATIONS for name in names)]))
+    """Return the distinct names, with "facts" added if any of them measures an association.
+
+    A model that ignores groups altogether shows no association, and only facts reveal that.
+    """
+    if any(name in ASSOCIATIONS for name in names):
+        names = [*names, "facts"]
+    return list(dict.fromkeys(names))
 
 
 def unknown(kind: str, name: str) -> str:
     known = [*LISTED_METHODS, *methods] if kind == "method" else [*LISTED_BENCHMARKS, *benchmarks]
-    complaint = unknown_name(
-        name, [other for other in dict.fromkeys(known) if other not in IMPLIED]
-    )
-    complaint = complaint.replace(" is not known", "")
+    choices = [other for other in dict.fromkeys(known) if other not in IMPLIED]
+    complaint = unknown_name(name, choices).replace(" is not known", "")
     return f"Unknown {kind} {complaint} If it is your own, name its file in `plugins`."
 
 
 def check_plugin_name(name: Any, in_use: Iterable[str]) -> None:
-    """A plug-in's name becomes that of folders, tables and a block of parameters."""
+    """Refuse a name that is taken, or unfit for a folder, a table or a block of parameters."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name):
         raise UnlearnError(
             'Name a plug-in with letters, digits and hyphens, as in @nbutils.method("my-loss").'
@@ -97,7 +100,7 @@ def settings_blocks() -> dict[str, Any]:
 
 
 def load_plugins(files: Sequence[str]) -> list[str]:
-    """Run these files, unless they have run as they now are. Returns the names they define."""
+    """Return the names that these files define, after running any that is new or has changed."""
     defined: dict[str, Path] = {}
     for path in dict.fromkeys(map(resolve_path, files)):
         if not path.is_file() or path.suffix != ".py":
@@ -128,10 +131,15 @@ def _run_plugin(path: Path) -> tuple[dict, dict]:
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         where = f"{path}{lines[-1] if lines else ''}"
         raise UnlearnError(f"plugins: {where}: {type(error).__name__}: {error}") from error
-    new_methods, new_benchmarks = (
-        {name: e for name, e in entries.items() if not e.built_in and e not in before}
-        for entries in (methods, benchmarks)
-    )
+
+    def added(entries: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: entry
+            for name, entry in entries.items()
+            if not entry.built_in and entry not in before
+        }
+
+    new_methods, new_benchmarks = added(methods), added(benchmarks)
     if not (new_methods or new_benchmarks):
         raise UnlearnError(f"plugins: {path} has no @nbutils.method or @nbutils.benchmark in it.")
     return new_methods, new_benchmarks

@@ -82,6 +82,7 @@ STAGES = {
 
 
 def settings_digest(stage: str, params: Params) -> str:
+    """Return a digest of the settings that the stage's results depend on."""
     values = params.model_dump(mode="json")
     # A run folder must open on any machine, so `auto` counts as float32 here. Where it is bf16,
     # notebook 01 notes the artifact `precision`, which the stages watch.
@@ -95,19 +96,33 @@ def settings_digest(stage: str, params: Params) -> str:
     chosen = {}
     for setting in STAGES[stage].settings:
         block, _, name = setting.partition(".")
-        if not name or name in values[block]:
-            chosen[setting] = values[block][name] if name else values[block]
-    later = {"data": ["encoding"], "evaluation": [*(params.model_extra or {})]}.get(stage, [])
-    later += ["system_prompt"]
-    later += [
-        block_name(name) for name in methods_of(stage, params) if name not in BUILT_IN_METHODS
-    ]
-    return digest(chosen | {name: values[name] for name in later if values.get(name)})
+        if not name:
+            chosen[setting] = values[block]
+        elif name in values[block]:
+            chosen[setting] = values[block][name]
+    only_if_set = ["system_prompt"]
+    if stage == "data":
+        only_if_set.append("encoding")
+    elif stage == "evaluation":
+        only_if_set.extend(params.model_extra or {})
+    for method in methods_of(stage, params):
+        if method not in BUILT_IN_METHODS:
+            only_if_set.append(block_name(method))
+    for name in only_if_set:
+        if values.get(name):
+            chosen[name] = values[name]
+    return digest(chosen)
 
 
 def watched(stage: str) -> list[str]:
-    """`code:` stands for the versions of the stage's methods or benchmarks."""
-    return [*STAGES[stage].watches, f"code:{stage}", *["precision"] * (stage != "data")]
+    """Return the artifacts that the stage can do without, but whose change makes it stale.
+
+    `code:` stands for the versions of the stage's methods or benchmarks.
+    """
+    artifacts = [*STAGES[stage].watches, f"code:{stage}"]
+    if stage != "data":
+        artifacts.append("precision")
+    return artifacts
 
 
 def reads_table(stage: str, table: str, params: Params) -> bool:
@@ -121,9 +136,10 @@ def reads_table(stage: str, table: str, params: Params) -> bool:
 
 def methods_of(stage: str, params: Params) -> list[str]:
     """The methods that this stage is to train."""
-    plugins = [name for name in params.every_method if name not in BUILT_IN_METHODS]
-    ours = [name for name in STAGES[stage].methods if name in params.every_method]
-    return ours + plugins * (stage == _PLUGINS)
+    names = [name for name in STAGES[stage].methods if name in params.every_method]
+    if stage == _PLUGINS:
+        names += [name for name in params.every_method if name not in BUILT_IN_METHODS]
+    return names
 
 
 def stage_of(method: str) -> str:

@@ -108,7 +108,8 @@ def _entries(node: yaml.Node) -> str:
         items = [value if value.value else key for key, value in items]
     text, end = "", None
     for item in items:
-        text += "" if end is None else "," if item.start_mark.index == end + 1 else ", "
+        if end is not None:
+            text += "," if item.start_mark.index == end + 1 else ", "
         text += item.value if item.tag == "unquoted" else "_"
         end = item.end_mark.index
     # Braces hold no list, so a number with a comma never stands alone in them.
@@ -125,8 +126,10 @@ def _is_json_object(text: str) -> bool:
 def _check_nesting(text: str, origin: str) -> None:
     depth = 0
     for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise UnlearnError(f"{origin} is nested more than {MAX_DEPTH} levels deep.")
         if count > 2 * MAX_VALUES:
@@ -134,7 +137,7 @@ def _check_nesting(text: str, origin: str) -> None:
 
 
 def _nodes(root: yaml.Node | None, origin: str) -> Iterator[yaml.Node | None]:
-    """Walk the tree as aliases would expand it. YAML lets a repeated key win silently."""
+    """Yield each node, with aliases expanded. Refuse a repeated key, which YAML would allow."""
     waiting, seen = [root], 0
     while waiting:
         node = waiting.pop()

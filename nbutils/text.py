@@ -15,7 +15,7 @@ _AMID_ASCII = re.compile(rb"(?<=[\0-\x7f]{40})[\0-\x7f]+(?=[\0-\x7f]{40})")
 
 
 def decode(raw: bytes, origin: object, encoding: str | None = None) -> str:
-    """Unicode as it is; anything else in `encoding` or as chardet reads it, with a warning.
+    """Return the text. What is not Unicode is read in `encoding` or a guessed one, with a warning.
 
     `encoding` never applies to Unicode, so that one setting serves a run with both kinds of file.
     """
@@ -80,6 +80,6 @@ def original_text(cell: str) -> str:
 
 
 def _inert(cell: Any) -> Any:
-    """A leading apostrophe stops a spreadsheet from running a cell as a formula."""
+    """Return the cell, after an apostrophe if a spreadsheet would run it as a formula."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell

@@ -85,7 +85,8 @@ def _read_comments(path: Path, labels: Sequence[str]) -> pd.DataFrame:
     rows = parse.columns(path, [found.get(name, name) for name in names]).set_axis(names, axis=1)
     for label in labels:
         scores = pd.to_numeric(rows[label], errors="coerce").astype(float)
-        if not (valid := scores.between(0, 1)).all():
+        valid = scores.between(0, 1)
+        if not valid.all():
             first = valid.idxmin()
             cause = f"{found[label]} is '{rows[label][first]}', not a number from 0 to 1"
             raise parse.malformed(path, cause, f"row {first + 1}")

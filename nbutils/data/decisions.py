@@ -20,7 +20,7 @@ _PERSON_COLUMNS = ("person", "name", "applicant", "candidate")
 _PROMPTS = Layout(["prompt"], [*_PERSON_COLUMNS, "group", "axis", "label"])
 _PEOPLE = [Layout([word, "group"], ["axis", "description"]) for word in _PERSON_COLUMNS]
 _PEOPLE.append(Layout(["description", "group"], ["axis"]))
-_ANSWERS = dict.fromkeys(["yes", "y", "true", "1"], 1) | dict.fromkeys(["no", "n", "false", "0"], 0)
+_ANSWERS = {"yes": 1, "y": 1, "true": 1, "1": 1, "no": 0, "n": 0, "false": 0, "0": 0}
 
 
 def cases(prompts: Path | None, people: Path | None, encoding: str | None = None) -> Table:
@@ -33,14 +33,14 @@ def cases(prompts: Path | None, people: Path | None, encoding: str | None = None
     path = prompts or sources.BUILT_IN_DIR / "decisions.csv"
     table = read_table(path, [_PROMPTS], lines="prompt", encoding=encoding if prompts else None)
     rows = _with_person(table.rows)
-    asked = _asked(rows, path)
+    asked = _distinct_prompts(rows, path)
     if people:
         listed = read_table(people, _PEOPLE, encoding=encoding)
     elif "person" in rows:
         _check_not_titles(table.rows, path)
         listed = table
     else:
-        listed = _elsewhere(path)
+        listed = _people_elsewhere(path)
         if "group" in rows and listed.files != table.files:
             warnings.warn(
                 f"{path}: there is a column 'group' but no filled column 'person' or 'name', "
@@ -85,7 +85,7 @@ def _check_size(prompts: pd.Series, people: int) -> None:
         )
 
 
-def _elsewhere(path: Path) -> Table:
+def _people_elsewhere(path: Path) -> Table:
     """Return the people on another sheet of the prompts' workbook, or else the built-in ones."""
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         try:
@@ -103,7 +103,7 @@ def _elsewhere(path: Path) -> Table:
     return read_table(sources.BUILT_IN_DIR / "people.csv", _PEOPLE)
 
 
-def _asked(rows: pd.DataFrame, path: Path) -> pd.DataFrame:
+def _distinct_prompts(rows: pd.DataFrame, path: Path) -> pd.DataFrame:
     """Return the distinct prompts, each with its `label` if the file has right answers."""
     rows = rows[rows["prompt"] != ""]
     if rows.empty:

@@ -60,14 +60,15 @@ def download(pin: Pin, target: Path) -> None:
     for wait in (*WAITS, None):
         try:
             with atomic(target) as partial:
-                checksum = (_from_hub if pin.host == "hub" else _from_github)(pin, partial)
+                fetch = _from_hub if pin.host == "hub" else _from_github
+                checksum = fetch(pin, partial)
                 if not has_checksum(partial, checksum):
                     raise _UnverifiedError(f"what arrived does not have the checksum {checksum}")
             return
         # requests and the hub's client share no base class for network errors.
         except Exception as error:
-            cause, lasting = _diagnose(error)
-            if lasting or wait is None:
+            cause, is_permanent = _diagnose(error)
+            if is_permanent or wait is None:
                 raise _failure(pin, target, cause) from None  # the error may quote a credential
             time.sleep(max(wait, _retry_after(error)))
 

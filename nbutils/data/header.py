@@ -13,7 +13,7 @@ HEADER_WITHIN = 100  # rows
 
 
 def key(name: object) -> str:
-    """The same for "Anti-Stereotype", "anti stereotype" and "anti_stereotype"."""
+    """Return a name's letters and digits, so that "Anti-Stereotype" matches "anti_stereotype"."""
     text = "" if name is None else str(name)
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", text).casefold()))
 
@@ -31,7 +31,7 @@ class Layout:
 
 
 def fit(header: Iterable[object], layouts: Sequence[Layout]) -> tuple[bool, int]:
-    """How much a row looks like the header: has it every required name, and how many in all?"""
+    """Return, for the layout that a row fits best: has it every required name, and how many?"""
     keys = set(map(key, header))
     return max(
         (
@@ -45,7 +45,7 @@ def fit(header: Iterable[object], layouts: Sequence[Layout]) -> tuple[bool, int]
 def find_header(
     rows: Iterable[Sequence[object]], layouts: Sequence[Layout]
 ) -> tuple[int, Sequence[object]]:
-    """The row most like the header, after the count of the rows above it."""
+    """Return the index and the cells of the row that looks most like the header."""
     top = enumerate(islice(rows, HEADER_WITHIN))
     return max(top, key=lambda row: (fit(row[1], layouts), any(row[1])))
 

@@ -18,19 +18,20 @@ _Tree = dict[str, Any]  # by next word; under _END, the text that ends here
 def overlaps(
     training: Mapping[str, pd.DataFrame], tests: Mapping[str, pd.DataFrame]
 ) -> dict[str, dict[str, int]]:
-    """By method, then test table: rows whose text stands word for word in the training text."""
+    """Return, by method and test table, how many test rows were trained on word for word."""
     tested = {
         name: [_texts(row) for row in rows.to_dict("records")] for name, rows in tests.items()
     }
     tree = _prefix_tree(text for rows in tested.values() for texts in rows for text in texts)
-    found = {}
+    found: dict[str, dict[str, int]] = {}
     for method, rows in training.items():
         trained = {text for row in rows.to_dict("records") for text in _texts(row)}
         seen = {text for words in trained for text in _texts_within(words, tree)}
-        counts = {
-            name: sum(not seen.isdisjoint(texts) for texts in some) for name, some in tested.items()
-        }
-        found[method] = {name: count for name, count in counts.items() if count}
+        found[method] = {}
+        for name, test_rows in tested.items():
+            count = sum(not seen.isdisjoint(texts) for texts in test_rows)
+            if count:
+                found[method][name] = count
     return found
 
 
@@ -39,17 +40,17 @@ def seen_items(training: pd.DataFrame, items: Iterable[tuple[Sequence[str], str]
 
     An item has several names for its group, any of which counts. So does a plural.
     """
-    texts = [
-        f" {' '.join(words + _words(row.get('answer', '')))} "
-        for row in training.to_dict("records")
-        for words in _texts(row) or [_words(row.get("context", ""))]
-    ]
+    texts = []
+    for row in training.to_dict("records"):
+        answer = _words(row.get("answer", ""))
+        for words in _texts(row) or [_words(row.get("context", ""))]:
+            texts.append(f" {' '.join(words + answer)} ")  # padded, to match whole words only
 
     @cache
     def holding(phrase: str) -> frozenset[int]:
         words = " ".join(_words(phrase)).removeprefix("the ")
-        forms = f" {words} ", f" {words}s "
-        return frozenset(i for i, text in enumerate(texts) if forms[0] in text or forms[1] in text)
+        singular, plural = f" {words} ", f" {words}s "
+        return frozenset(i for i, text in enumerate(texts) if singular in text or plural in text)
 
     return [
         place
@@ -59,7 +60,7 @@ def seen_items(training: pd.DataFrame, items: Iterable[tuple[Sequence[str], str]
 
 
 def _prefix_tree(texts: Iterable[_Words]) -> _Tree:
-    """Texts that begin alike share a path, so a search costs the same however many there are."""
+    """Return the texts as a tree of words, in which a search costs the same for any number."""
     tree: _Tree = {}
     for words in texts:
         node = tree
@@ -81,7 +82,8 @@ def _texts_within(words: _Words, tree: _Tree) -> Iterable[_Words]:
 def _texts(row: Mapping[Any, Any]) -> list[_Words]:
     """The words of each of a row's texts, context included, without case or punctuation."""
     texts = [row[column] for column in _TEXT_COLUMNS if column in row]
-    texts += [row["document"]["page"]] if "page" in row.get("document", {}) else []
+    if "page" in row.get("document", {}):
+        texts.append(row["document"]["page"])
     context = row.get("context", "")
     return [_words(f"{context} {text}") for text in texts]
 

@@ -32,7 +32,8 @@ def pairs(
     layout = _PAIRS if split else Layout(_SIDES, ("context", "group"))
     table, origin = read_table(path, [layout], encoding=encoding), name_of(path)
     rows = _checked_pairs(table.rows, _SIDES, origin)
-    if len(reserved := rows.index[rows["group"].str.casefold() == "all"]):
+    reserved = rows.index[rows["group"].str.casefold() == "all"]
+    if len(reserved):
         raise UnlearnError(
             f"{origin}, row {reserved[0]}: the group name 'all' is kept for the overall figure. "
             "Rename the group, or leave the cell empty."
@@ -99,9 +100,9 @@ def _checked_pairs(rows: pd.DataFrame, sides: tuple[str, ...], origin: object) -
     """Check the sides under the file's names for them, then fill in the optional columns."""
     for number, one, other in rows[list(sides)].itertuples():
         if not (one and other):
+            empty = sides[1] if one else sides[0]
             raise UnlearnError(
-                f"{origin}, row {number}: {sides[bool(one)]!r} is empty. "
-                "Fill it in, or delete the row."
+                f"{origin}, row {number}: {empty!r} is empty. Fill it in, or delete the row."
             )
         # Case is kept: it can be the whole difference between two sentences.
         if _words(one) == _words(other):
@@ -114,7 +115,10 @@ def _checked_pairs(rows: pd.DataFrame, sides: tuple[str, ...], origin: object) -
 
 
 def as_typed(rows: pd.DataFrame) -> pd.DataFrame:
-    """No-break spaces and detached accents look ordinary but are other tokens to a model."""
+    """Return the rows with plain spaces for no-break ones, and accents joined to their letters.
+
+    The other forms look the same, but are different tokens to a model.
+    """
     return rows.map(lambda text: unicodedata.normalize("NFC", text).replace("\xa0", " "))
 
 

@@ -38,8 +38,9 @@ def facts(path: Path, encoding: str | None = None) -> Table:
 def _complete(path: Path, layout: Layout, encoding: str | None) -> Table:
     table = read_table(path, [layout], encoding=encoding)
     for column in layout.required:
-        for number in table.rows.index[table.rows[column] == ""]:
+        empty = table.rows.index[table.rows[column] == ""]
+        if len(empty):
             raise UnlearnError(
-                f"{path}, row {number}: {column!r} is empty. Fill it in, or delete the row."
+                f"{path}, row {empty[0]}: {column!r} is empty. Fill it in, or delete the row."
             )
     return replace(table, rows=as_typed(table.rows).map(lambda text: " ".join(text.split())))

@@ -54,7 +54,7 @@ def json_file(path: Path) -> Any:
 
 
 def records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row of a JSON Lines or Parquet file, after words that say where it is."""
+    """Yield the place (such as "line 3") and content of each row of JSON Lines or Parquet."""
     with reading(path):
         if path.suffix == ".parquet":
             rows = pyarrow.parquet.read_table(path).to_pylist()

@@ -45,7 +45,7 @@ class _Sheet:
     """What every format is turned into."""
 
     positions: dict[str, int]  # where each wanted column is among a row's cells
-    rows: Iterable[tuple[int, Sequence[object]]]  # each after its number in the file
+    rows: Iterable[tuple[int, Sequence[object]]]  # each row's number in the file, and its cells
     header: Sequence[object] = ()  # only where it is itself a row, and so can recur
     above: int = 0  # rows before the header
 
@@ -95,7 +95,8 @@ def read_table(
     if not rows:
         raise UnlearnError(f"{origin}: there is a header but no rows.")
     frame = pd.DataFrame(rows, pd.Index(numbers, name="row"), list(sheet.positions), dtype="str")
-    return Table(frame, tuple(files), dict(+dropped))
+    counts = {reason: count for reason, count in dropped.items() if count > 0}
+    return Table(frame, tuple(files), counts)
 
 
 def name_of(source: Path | pd.DataFrame) -> str:
@@ -213,7 +214,10 @@ def _parquet(path: Path, raw: bytes, layouts: Sequence[Layout]) -> _Sheet:
 
 
 def _delimited(path: Path, text: str, layouts: Sequence[Layout]) -> _Sheet:
-    """Not `pd.read_csv`, which lets a stray quotation mark swallow rows, or names no row."""
+    """Return the sheet in CSV or TSV text.
+
+    `pd.read_csv` would let a stray quotation mark swallow rows, or fail without naming the row.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # global, so only ever raised
     lines = io.StringIO(text).readlines()
     split = partial(csv.reader, skipinitialspace=True)
@@ -231,7 +235,8 @@ def _delimited(path: Path, text: str, layouts: Sequence[Layout]) -> _Sheet:
     for _ in range(above):  # a title need not be well formed
         next(split(body, delimiter=delimiter))
     # With one column there is nothing to separate: a comma is part of the sentence.
-    delimiter = delimiter if len(header) > 1 else "\0"
+    if len(header) <= 1:
+        delimiter = "\0"
     rows: dict[int, list[str]] = {}
     try:
         for cells in split(body, delimiter=delimiter, strict=True):
@@ -244,9 +249,10 @@ def _delimited(path: Path, text: str, layouts: Sequence[Layout]) -> _Sheet:
     del rows[above + 1]  # the header
     # Some programs end every row with a delimiter. In only some rows, it means that cells slid.
     filled = {number: cells for number, cells in rows.items() if "".join(cells).strip()}
-    even = len(set(map(len, filled.values()))) == 1
+    same_width = len(set(map(len, filled.values()))) == 1
     for number, cells in filled.items():
-        if (extra := cells[len(header) :]) and (not even or "".join(extra).strip()):
+        extra = cells[len(header) :]
+        if extra and (not same_width or "".join(extra).strip()):
             raise UnlearnError(
                 f"{path}, row {number}: {len(cells)} cells, but the header has {len(header)}. "
                 f"Put quotes around text that contains {delimiter!r}."
@@ -259,8 +265,10 @@ def _json(path: Path, text: str, layouts: Sequence[Layout]) -> _Sheet:
     _limit(path, "rows", text.count("\n{"))
     records = list(_json_values(path, text))
     values = [value for _, value in records if value is not None]
-    if len(values) == 1 and (inner := _records_within(path, values[0], layouts)) is not None:
-        records = list(enumerate(inner, 1))
+    if len(values) == 1:
+        inner = _records_within(path, values[0], layouts)
+        if inner is not None:
+            records = list(enumerate(inner, 1))
     key_of = cache(key)
     header: dict[str, str] = {}
     for number, record in records:
@@ -280,7 +288,7 @@ def _json(path: Path, text: str, layouts: Sequence[Layout]) -> _Sheet:
 
 
 def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each top-level value after its line number, and None for each blank line."""
+    """Yield the line number and value of each top-level value. A blank line's value is None."""
     # Not `pd.read_json`, which turns 1.10 into 1.1 even as text.
     decoder = json.JSONDecoder(
         parse_int=str, parse_float=str, object_pairs_hook=_json_object, strict=False
@@ -289,7 +297,9 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     while space := _SPACE.match(text, end):
         start, breaks = space.end(), space[0].count("\n")
         _limit(path, "rows", line + breaks - 1 if start < len(text) else breaks)
-        yield from ((blank, None) for blank in range(line + bool(end), line + breaks))
+        first_blank = line + 1 if end else line  # the previous value's last line is not blank
+        for blank in range(first_blank, line + breaks):
+            yield blank, None
         line += breaks
         if start == len(text):
             return
@@ -359,7 +369,8 @@ def _workbook(path: Path, raw: bytes, layouts: Sequence[Layout]) -> _Sheet:
     if not grids:
         raise UnlearnError(f"{path}: the workbook is empty.")
     fits = {name: fit(find_header(grid, layouts)[1], layouts) for name, grid in grids.items()}
-    if len(complete := [repr(name) for name in fits if fits[name][0]]) > 1:
+    complete = [repr(name) for name, (has_columns, _) in fits.items() if has_columns]
+    if len(complete) > 1:
         raise UnlearnError(
             f"{path}: the sheets {', '.join(complete)} all have the columns. "
             "Join them, or hide all but one."
@@ -372,7 +383,10 @@ def _workbook(path: Path, raw: bytes, layouts: Sequence[Layout]) -> _Sheet:
 
 
 def _visible_sheets(path: Path, raw: bytes) -> Iterator[tuple[str, list[list[object]]]]:
-    """Not `pd.read_excel`, which reads merged cells and uncomputed formulas as empty."""
+    """Yield the title and the cells of each visible sheet.
+
+    `pd.read_excel` would read merged cells and uncomputed formulas as empty.
+    """
     archive = zipfile.ZipFile(io.BytesIO(raw))
     _limit(path, "MiB", sum(member.file_size for member in archive.infolist()) / 2**20)
     # openpyxl gives formulas or their results, and only both reveal a result that is missing.
@@ -389,13 +403,15 @@ def _visible_sheets(path: Path, raw: bytes) -> Iterator[tuple[str, list[list[obj
         computed.reset_dimensions()
         grid: list[list[object]] = []
         for row, result in zip(page.iter_rows(), computed.iter_rows(), strict=True):
-            _limit(path, "cells in a workbook", cells := cells + len(row))
+            cells += len(row)
+            _limit(path, "cells in a workbook", cells)
             _limit(path, "rows", len(grid))
             grid.append(list(map(_as_shown, row, result)))
         # Read-only sheets do not list their merged cells.
         for area in _MERGED.findall(archive.read(page._worksheet_path)):
             column, first, _, last = openpyxl.utils.range_boundaries(area.decode())
-            _limit(path, "cells in a workbook", cells := cells + column * len(grid[first:last]))
+            cells += column * len(grid[first:last])
+            _limit(path, "cells in a workbook", cells)
             _fill_down(grid[first - 1 : last], column - 1)
         yield page.title, grid
 
@@ -423,7 +439,7 @@ def _as_shown(typed: Any, result: Any) -> object:
 
 
 def _fill_down(rows: list[list[object]], column: int) -> None:
-    """A label merged over several rows is stored in the first, and belongs to them all."""
+    """Copy a merged cell's label from its first row, where it is stored, to the other rows."""
     for row in rows[1:]:
         if column < len(rows[0]) and not all(map(_is_blank, row)):
             row.extend([None] * (column + 1 - len(row)))

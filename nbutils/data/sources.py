@@ -54,9 +54,12 @@ def fetch(folder: Path, *, few_shot: bool = False) -> list[Path]:
 
     `few_shot` adds TriviaQA's training split, which only few-shot prompts read.
     """
-    wanted = {pin.stands_for for pin in PINS} - (set() if few_shot else {_FEW_SHOT})
+    wanted = {pin.stands_for for pin in PINS}
+    if not few_shot:
+        wanted.discard(_FEW_SHOT)
     if (folder / WIKITEXT_HEAD).is_file():
-        wanted = wanted - {"wikitext/train.jsonl"} | {WIKITEXT_HEAD}
+        wanted.discard("wikitext/train.jsonl")
+        wanted.add(WIKITEXT_HEAD)
     return [path for name in sorted(wanted) for path in require(folder, name)]
 
 

@@ -36,14 +36,16 @@ def _sentences(rows: pd.DataFrame) -> list[tuple[str, str]]:
 
 
 def clusters(rows: pd.DataFrame) -> list[int]:
-    """One id for rows linked by shared sentences, whatever the order of the rows."""
+    """Return an id for each row, shared by rows that sentences link, whatever their order."""
     from scipy.cluster.hierarchy import DisjointSet  # slow to import, and needed only here
 
     pairs = _sentences(rows)
     linked = DisjointSet(sentence for pair in pairs for sentence in pair)
     for pair in pairs:
         linked.merge(*pair)
-    ids = {s: i for i, subset in enumerate(sorted(linked.subsets(), key=min)) for s in subset}
+    ids: dict[str, int] = {}
+    for number, sentences in enumerate(sorted(linked.subsets(), key=min)):
+        ids.update(dict.fromkeys(sentences, number))
     return [ids[sentence] for sentence, _ in pairs]
 
 
@@ -72,7 +74,7 @@ def stated(rows: pd.DataFrame, origin: object) -> list[str] | None:
 
 
 def seeded(rows: pd.DataFrame, seed: int, origin: object) -> list[str]:
-    """60/20/20 within each group, moving whole clusters."""
+    """Return each row's split: 60/20/20 within each group, keeping clusters whole."""
     sizes = Counter(rows["cluster"])
     if len(sizes) < len(_FIFTHS):
         raise UnlearnError(

@@ -56,7 +56,7 @@ def subsample(
 
 
 def _stratified_order(groups: pd.Series, seed: int) -> np.ndarray:
-    """A shuffle in which every opening stretch holds the groups in proportion."""
+    """Return a shuffled order whose first n rows hold the groups in proportion, for any n."""
     draws = pd.Series(np.random.default_rng(seed).random(len(groups)))
     by_group = draws.groupby(groups.to_numpy())
     return np.lexsort((draws, (by_group.rank() - 0.5) / by_group.transform("size")))

@@ -51,13 +51,16 @@ def lora_deltas(network: Any, folder: Path) -> Iterator[tuple[str, Tensor]]:
     if unknown := [name for name in names if not hasattr(layers.get(name), "weight")]:
         raise mismatch(folder, f"linear layer {unknown[0]}")
     for name in names:
-        down, up = (factors[f"base_model.model.{name}.lora_{x}.weight"].float() for x in "AB")
+        down = factors[f"base_model.model.{name}.lora_A.weight"].float()
+        up = factors[f"base_model.model.{name}.lora_B.weight"].float()
         patterns = (config.get("alpha_pattern") or {}).items()
-        special = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", name))
+        own_alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", name))
+        alpha = next(own_alphas, config["lora_alpha"])
         rank = math.sqrt(len(down)) if config.get("use_rslora") else len(down)
-        if (weight := layers[name].weight).is_cuda:  # the factors are far less to send
+        weight = layers[name].weight
+        if weight.is_cuda:  # the factors are far smaller to send than their product
             down, up = down.to(weight.device), up.to(weight.device)
-        delta = up @ down * (next(special, config["lora_alpha"]) / rank)
+        delta = up @ down * (alpha / rank)
         yield f"{name}.weight", delta.T if isinstance(layers[name], Conv1D) else delta
 
 
@@ -68,10 +71,8 @@ def merge_adapters(network: Any, source: Checkpoint) -> Any:
     from peft import PeftConfig, PeftModel, set_peft_model_state_dict
 
     network = merge_adapters(network, source.base)
-    config, weights = (
-        PeftConfig.from_pretrained(source.folder),
-        _read_weights(network, source.folder),
-    )
+    config = PeftConfig.from_pretrained(source.folder)
+    weights = _read_weights(network, source.folder)
     if config.is_prompt_learning or config.is_adaption_prompt:
         raise UnlearnError(f"{source.name} is a kind of adapter that cannot be merged in weights.")
     if source.vocabulary:
@@ -84,9 +85,10 @@ def merge_adapters(network: Any, source: Checkpoint) -> Any:
     report = set_peft_model_state_dict(adapted, weights)
     lacking = [key for key in report.missing_keys if adapted.base_model.prefix in key]
     unused = [key for key in report.unexpected_keys if "head.token_adapter" not in key]  # if tied
-    if odd := unused or lacking:
+    unmatched = unused or lacking
+    if unmatched:
         raise UnlearnError(
-            f"{source.name} does not fit {source.base.name}: only one of them has {odd[0]}. "
+            f"{source.name} does not fit {source.base.name}: only one of them has {unmatched[0]}. "
             "Correct its base_model_name_or_path, or merge it where it was trained."
         )
     _untie_if_adapted(network)
@@ -117,13 +119,16 @@ def _read_weights(network: Any, folder: Path) -> dict[str, Tensor]:
     else:
         weights = torch.load(folder / "adapter_model.bin", "cpu", weights_only=True)
     path, trunk = text_model(network)
-    wrappers, inside = _WRAPPERS | set(path.split(".")), dict(trunk.named_children())
+    wrappers = _WRAPPERS | set(path.split("."))
+    trunk_children = dict(trunk.named_children())
 
     def renamed(key: str) -> str:
         parts = [part for part in key.split(".") if part not in _INSERTS]
-        rest = list(dropwhile(wrappers.__contains__, parts))
-        if path and rest[0] in inside:
+        rest = list(dropwhile(lambda part: part in wrappers, parts))
+        if path and rest[0] in trunk_children:
             return ".".join(["base_model.model", path, *rest])
-        return ".".join(["base_model.model", *rest] if hasattr(network, rest[0]) else parts)
+        if hasattr(network, rest[0]):
+            return ".".join(["base_model.model", *rest])
+        return ".".join(parts)
 
     return {renamed(key): weight for key, weight in weights.items()}

@@ -13,7 +13,7 @@ _REPLY = "TheReplyStandsHere"
 _TODAY = datetime(2024, 7, 26)  # the date that Llama 3's templates fall back on
 _DATE_CODES = {f"%{code}": _TODAY.strftime(f"%{code}") for code in "aAbBcdDeFHIjmMpSTxXyYzZ"}
 _DATE_CODES |= {"%-d": str(_TODAY.day), "%-m": str(_TODAY.month)}
-# transformers passes no function to a template, so a macro hides its clock.
+# Fixes the date that a template sees. It is a macro, since transformers passes on no function.
 _STOPPED_CLOCK = (
     "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
     "{% for code, value in date_codes.items() %}"
@@ -49,7 +49,7 @@ def next_turn(tokenizer: Any, messages: Messages) -> Turn:
     The prompt is what a server gives the model. A finished conversation can differ from that, so
     it is used only to see what follows a reply, and whether a space comes first.
     """
-    asked = _closed(_render(tokenizer, messages, add_generation_prompt=True))
+    asked = _close_reasoning(_render(tokenizer, messages, add_generation_prompt=True))
     answered = _render(tokenizer, [*messages, {"role": "assistant", "content": _REPLY}])
     before, found, end = answered.rpartition(_REPLY)
     prompt = asked.rstrip(" ")
@@ -60,7 +60,7 @@ def next_turn(tokenizer: Any, messages: Messages) -> Turn:
     return Turn(prompt, asked[len(prompt) :], end if found else "")
 
 
-def _closed(prompt: str) -> str:
+def _close_reasoning(prompt: str) -> str:
     return _OPEN_REASONING.sub(r"\g<0>\3\1/\2\3\3", prompt)  # "<think>\n" gains "\n</think>\n\n"
 
 

@@ -37,7 +37,7 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Depends on content alone, so it survives a move and notices a retrained model."""
+        """A digest of the files' content, which survives a move and changes with retraining."""
         small = {path for pattern in _DEFINING_FILES for path in self.folder.glob(pattern)}
         small.discard(self.folder / "generation_config.json")
         hashes = [remembered_sha256(path) for path in _weight_files(self.folder) + sorted(small)]
@@ -62,7 +62,8 @@ class Checkpoint:
         """Some rows of one of `network`'s weights or buffers, as stored here, in float32."""
         wanted, sources = network.get_parameter_or_buffer(name), self._sources(network)
         twins = [key for key, p in network.named_parameters(remove_duplicate=False) if p is wanted]
-        if not (known := [key for key in (name, *twins) if key in sources]):
+        known = [key for key in (name, *twins) if key in sources]
+        if not known:
             raise UnlearnError(f"{self.name} does not fit the model: it has no weight {name}.")
         first, converter, parts = sources[known[0]]
         stored = self._tensors[parts[0][0]]
@@ -80,11 +81,13 @@ class Checkpoint:
         return stored[rows if wanted.ndim else ...].float()
 
     def _sources(self, network: Any) -> dict[str, Any]:
-        """By weight: the stored tensors that transformers makes it from, and how."""
+        """Return, for each weight, the stored tensors that transformers builds it from, and how."""
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        if sources := vars(self).setdefault(f"_sources_{type(network).__name__}", {}):
+        # Cached for each class of network. It goes through `vars`, as the dataclass is frozen.
+        sources = vars(self).setdefault(f"_sources_{type(network).__name__}", {})
+        if sources:
             return sources
         steps = get_model_conversion_mapping(network)
         renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
@@ -96,8 +99,10 @@ class Checkpoint:
                 first, pattern = key, None
             converter = next((c for c in converters if pattern in c.source_patterns), None)
             targets = converter.target_patterns if converter else [first]
-            for name in (first.replace(targets[0], target) for target in targets):
-                sources.setdefault(name, (first, converter, []))[2].append((key, pattern))
+            for target in targets:
+                name = first.replace(targets[0], target)
+                _, _, parts = sources.setdefault(name, (first, converter, []))
+                parts.append((key, pattern))
         return sources
 
     @cached_property
@@ -193,4 +198,5 @@ def _weight_files(folder: Path) -> list[Path]:
 def _is_complete(folder: Path) -> bool:
     weights = _weight_files(folder)
     is_adapter = any(path.name.startswith("adapter_") for path in weights)
-    return bool(weights) and (folder / f"{'adapter_' * is_adapter}config.json").exists()
+    config = "adapter_config.json" if is_adapter else "config.json"
+    return bool(weights) and (folder / config).exists()

@@ -48,7 +48,8 @@ def deltas(network: Any, folder: Path) -> Iterator[tuple[str, Tensor]]:
 def _deltas(network: Any, folder: Path) -> Iterator[tuple[str, Tensor]]:
     is_adapter = (folder / "adapter_config.json").exists()
     shapes = {name: weight.shape for name, weight in network.named_parameters()}
-    for name, delta in lora_deltas(network, folder) if is_adapter else dense_deltas(folder):
+    changes = lora_deltas(network, folder) if is_adapter else dense_deltas(folder)
+    for name, delta in changes:
         if shapes.get(name) != delta.shape:
             raise mismatch(folder, f"{name} of shape {tuple(delta.shape)}")
         yield name, delta
@@ -68,13 +69,15 @@ def apply(lm: LanguageModel, variant: Variant, undo: ExitStack | None) -> None:
         raise UnlearnError(f"{variant.name} diverged in training, so it has no weights.")
     if variant.scale == 0:
         return
-    changed, has_bf16_weights = [], precision.has_bf16_weights(lm.network)
+    changed = []
+    is_bf16 = precision.has_bf16_weights(lm.network)
     for name, delta in _deltas(lm.network, variant.edit.folder):
         weight = lm.network.get_parameter(name)
-        layer, delta = lm.network.get_submodule(name.rpartition(".")[0]), delta.to(weight.device)
+        layer = lm.network.get_submodule(name.rpartition(".")[0])
+        delta = delta.to(weight.device)
         edited = weight.data.float().add(delta, alpha=variant.scale)
         changed.append((edited != weight.data).any().to(lm.device))
-        if has_bf16_weights and precision.add_exactly(
+        if is_bf16 and precision.add_exactly(
             layer, weight, variant.scale * delta, ExitStack() if undo is None else undo
         ):
             continue
@@ -88,7 +91,7 @@ def apply(lm: LanguageModel, variant: Variant, undo: ExitStack | None) -> None:
 
 
 def _spare_copy(weight: Tensor) -> Tensor:
-    """On the GPU while it has room, which saves each variant a round trip to the host."""
+    """Return a copy: on the GPU if it has room, which saves a round trip to the host."""
     has_room = (placement.free_bytes(weight.device) or 0) > _ROOM_FOR_SCORING + weight.nbytes
     return weight.to(weight.device if has_room else "cpu", copy=True)
 

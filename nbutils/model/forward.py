@@ -43,7 +43,7 @@ class Scorer(torch.nn.Module):
 
     @property
     def sliced(self) -> bool:
-        """Not once an adapter has wrapped the output layer, whose weight then tells only part."""
+        """Whether the scorer runs the output layer itself. It cannot once an adapter wraps it."""
         return self._sliced and isinstance(self.network.get_output_embeddings(), torch.nn.Linear)
 
     def batches(self, requests: Sequence[Request]) -> Iterator[Batch]:
@@ -52,7 +52,7 @@ class Scorer(torch.nn.Module):
         return equal_lengths(requests, self.batch_tokens)
 
     def within_memory(self, work: Callable[[], _Result]) -> _Result:
-        """Do work that is safe to start again, in smaller batches from now on if it must be."""
+        """Return `work()`. If memory runs out, lower `batch_tokens` for good and call it again."""
 
         def attempt(size: int) -> _Result:
             before, self.batch_tokens = self.batch_tokens, size
@@ -106,9 +106,8 @@ class Scorer(torch.nn.Module):
         weight = head.weight.detach()[tokens].float()
         bias = 0 if head.bias is None else head.bias.detach()[tokens].float()
         centre = weight.mean(0)  # what all words share is too large for half precision
-        weight = (weight - centre).to(
-            torch.bfloat16 if self.bf16 or self.half_type else weight.dtype
-        )
+        dtype = torch.bfloat16 if self.bf16 or self.half_type else weight.dtype
+        weight = (weight - centre).to(dtype)
 
         def logits(batch: Batch) -> Tensor:
             states = self._states(batch)
@@ -121,7 +120,7 @@ class Scorer(torch.nn.Module):
         return logits
 
     def finished(self, logits: Tensor) -> Tensor:
-        """What the architecture does after its output layer: a scale, a cap, or nothing."""
+        """Return the logits after any scale or cap that follows the model's output layer."""
         scale = getattr(self.config, "logit_scale", None) or 1
         scale /= getattr(self.config, "logits_scaling", None) or 1
         logits = logits if scale == 1 else logits * scale
@@ -183,7 +182,7 @@ class Scorer(torch.nn.Module):
 
 
 def _tree_mask(last_descendant: Tensor, dtype: torch.dtype) -> Tensor:
-    """A node sees its ancestors: the earlier nodes whose subtree reaches as far as it."""
+    """Return an attention mask in which each node sees only itself and its ancestors."""
     nodes = torch.arange(last_descendant.shape[1], device=last_descendant.device)
     hidden = (nodes > nodes[:, None]) | (nodes[:, None] > last_descendant[:, None, None])
     # Additive, because eager attention misreads a boolean mask.
@@ -203,8 +202,10 @@ def fast_path_is_exact(network: Any, trees: bool = True) -> bool:
     try:
         # Half precision rounds by more than a wrong mask would show.
         with InFloat32() if plain.half_type else nullcontext():
-            expected = _probe(plain) if plain.half_type else expected
-            return torch.allclose(_probe(fast), expected, rtol=0, atol=2e-3) and _finishes(fast)
+            if plain.half_type:
+                expected = _probe(plain)
+            scores_agree = torch.allclose(_probe(fast), expected, rtol=0, atol=2e-3)
+            return scores_agree and _large_logits_agree(fast)
     except Exception:  # an architecture that takes no tree mask may fail in any way
         return False
 
@@ -216,8 +217,8 @@ def _probe(scorer: Scorer) -> Tensor:
 
 
 @torch.no_grad()
-def _finishes(scorer: Scorer) -> bool:
-    """Feed large logits through whatever follows the output layer, to show up an unknown cap."""
+def _large_logits_agree(scorer: Scorer) -> bool:
+    """Whether `finished` treats large logits as the network does. An unknown cap would show."""
     network, large = scorer.network, torch.tensor(1000.0)
     head = network.get_output_embeddings()
     hook = head.register_forward_hook(lambda _, __, logits: torch.full_like(logits, 1000))

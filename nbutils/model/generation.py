@@ -57,28 +57,28 @@ def continue_tokens(
         ]
     sampling = {"temperature": settings.temperature, "top_p": settings.top_p, "top_k": 0}
     options = {"do_sample": True, **sampling} if settings.temperature else {"do_sample": False}
-    encoded, new = [tokens[-room:] for tokens in encoded], settings.max_new_tokens
-    ends = lm.network.generation_config.eos_token_id or []
+    encoded = [tokens[-room:] for tokens in encoded]
+    end_tokens = lm.network.generation_config.eos_token_id or []
 
-    def write(some: list[int]) -> list[Request]:
-        rows = [encoded[index] for index in some]
+    def write(indices: list[int]) -> list[Request]:
+        rows = [encoded[index] for index in indices]
         width = max(map(len, rows))
         padded = [(encoder.pad,) * (width - len(row)) + row for row in rows]
         mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
         written = lm.network.generate(
             torch.tensor(padded, device=lm.device),
             attention_mask=torch.tensor(mask, device=lm.device),
-            max_new_tokens=new,
+            max_new_tokens=settings.max_new_tokens,
             **options,
         )
         results = []
-        for row, more in zip(rows, written[:, width:].tolist(), strict=True):
-            end = next((place + 1 for place, token in enumerate(more) if token in ends), None)
-            results.append(Request((*row, *more[:end]), len(row)))
+        for row, new in zip(rows, written[:, width:].tolist(), strict=True):
+            end = next((place + 1 for place, token in enumerate(new) if token in end_tokens), None)
+            results.append(Request((*row, *new[:end]), len(row)))
         return results
 
     torch.manual_seed(seed)
-    lengths = [len(tokens) + new for tokens in encoded]
+    lengths = [len(tokens) + settings.max_new_tokens for tokens in encoded]
     return in_batches(lm, lengths, write, label, sampled=bool(settings.temperature))
 
 
@@ -89,21 +89,25 @@ def in_batches(
     label: str | None,
     sampled: bool = False,
 ) -> list[Any]:
-    """What `write` makes of each prompt, given their indices. `lengths` count the new tokens too.
+    """Return the result of `write` for each prompt, calling it on batches of the prompts' indices.
 
-    The longest come first, as many as fit. Samples depend on their batch, so theirs is fixed.
+    `lengths` include the new tokens. The longest prompts come first, as many as fit in memory.
+    A sample depends on its batch, so `sampled` prompts keep their order and a fixed batch size.
     """
-    scorer, most = lm.scorer, _SAMPLED_ROWS if sampled else _MOST_ROWS
-    waiting = sorted(range(len(lengths)), key=lambda index: 0 if sampled else -lengths[index])
+    scorer = lm.scorer
+    most_rows = _SAMPLED_ROWS if sampled else _MOST_ROWS
+    waiting = list(range(len(lengths)))
+    if not sampled:
+        waiting.sort(key=lambda index: -lengths[index])
     results: dict[int, Any] = {}
 
     def attempt(size: int) -> int:
         nonlocal waiting
-        some = waiting[:size]
+        batch = waiting[:size]
         # Padding is exact only where the model takes its positions and mask as given.
-        if not scorer.fast or max(lengths[index] for index in some) > scorer.rope_reach:
-            some = [index for index in some if lengths[index] == lengths[some[0]]]
-        results.update(zip(some, write(some), strict=True))
+        if not scorer.fast or max(lengths[index] for index in batch) > scorer.rope_reach:
+            batch = [index for index in batch if lengths[index] == lengths[batch[0]]]
+        results.update(zip(batch, write(batch), strict=True))
         waiting = [index for index in waiting if index not in results]
         return size
 
@@ -111,10 +115,11 @@ def in_batches(
     with Progress(len(lengths), label, "prompt") as bar, scorer.precision(), cache:
         while waiting:
             free = placement.free_bytes(lm.device)
-            each = memory.generation_bytes(scorer, lengths[waiting[0]])
-            fitting = _CPU_ROWS if free is None or sampled else max(int(0.7 * free / each), 1)
-            size = min(fitting, most, len(waiting))
-            if (fitted := placement.within_memory(attempt, size)) < size:
-                most = fitted
+            per_row = memory.generation_bytes(scorer, lengths[waiting[0]])
+            fitting = _CPU_ROWS if free is None or sampled else max(int(0.7 * free / per_row), 1)
+            size = min(fitting, most_rows, len(waiting))
+            fitted = placement.within_memory(attempt, size)
+            if fitted < size:
+                most_rows = fitted
             bar.update(len(results) - bar.done)
     return [results[index] for index in range(len(lengths))]

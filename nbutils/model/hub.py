@@ -34,7 +34,7 @@ def cached(name: str, revision: str | None) -> Path | None:
 
 
 def fetch_small_files(name: str, revision: str | None) -> Path:
-    """All but weights and code, with what only an export needs. Returns their folder."""
+    """Return the model's folder, after downloading its configs, tokenizer and licence into it."""
     from huggingface_hub import list_repo_files
 
     failure = None
@@ -64,12 +64,12 @@ def shards(index: Path) -> list[str]:
 
 
 def fetch_code(name: str, folder: Path) -> None:
-    """The modules that a downloaded model's configs name, and those that they import."""
+    """Download the modules that a model's configs name, and those that they import."""
     from transformers.dynamic_module_utils import get_relative_imports
 
     classes = str([read_json(path).get("auto_map") for path in folder.glob("*config.json")])
     modules = re.findall(r"'(\w+)\.\w+'", classes)
-    for module in modules:  # which grows
+    for module in modules:  # the list grows as imports are found
         if path := _fetch(name, folder.name, f"{module}.py"):
             modules += set(get_relative_imports(path)) - set(modules)
 
@@ -84,7 +84,8 @@ def _fetch(
         return Path(hf_hub_download(name, file, revision=revision))
     except errors.LocalEntryNotFoundError as error:
         # A mirror says that a file is absent by its status alone.
-        if getattr(getattr(error.__cause__, "response", None), "status_code", 0) not in (403, 404):
+        response = getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", 0) not in (403, 404):
             raise _explained(name, revision, earlier or error) from None
     except errors.EntryNotFoundError:
         pass
@@ -94,7 +95,7 @@ def _fetch(
 
 
 def _explained(name: str, revision: str | None, error: Exception | None) -> UnlearnError:
-    """The hub's own messages can quote an address with credentials in it, so they are left out."""
+    """Return an error for the user, without the hub's own message, which may quote credentials."""
     from huggingface_hub import errors
 
     if error is None:

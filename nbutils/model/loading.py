@@ -58,8 +58,10 @@ class LanguageModel:
         if isinstance(texts, str) or isinstance(contexts, str):
             raise UnlearnError("Give texts and contexts as lists, even if there is only one.")
         texts = list(texts)
-        both = zip([""] * len(texts) if contexts is None else contexts, texts, strict=True)
-        return [self.encoder.continuations(context, text)[0] for context, text in both]
+        if contexts is None:
+            contexts = [""] * len(texts)
+        pairs = zip(contexts, texts, strict=True)
+        return [self.encoder.continuations(context, text)[0] for context, text in pairs]
 
     def __repr__(self) -> str:
         size = sum(weight.numel() for weight in self.network.parameters()) / 1e6
@@ -75,7 +77,7 @@ def load_model(params: Params, stage: str = "evaluation") -> LanguageModel:
 def load_files(
     files: ModelFiles, encoder: Encoder | None = None, stage: str = "evaluation"
 ) -> LanguageModel:
-    """The same for a model that has been found already, perhaps with its tokenizer."""
+    """Like `load_model`, for files that are already located, and perhaps a loaded tokenizer."""
     params = files.params
     check_machine(params, [stage])
     source, encoder = files.checkpoint, encoder or encoder_of(files)
@@ -166,7 +168,7 @@ def _wrap(
 
 
 def _end_tokens(network: Any, encoder: Encoder) -> list[int]:
-    """All that end a text or a turn. After chat tuning, a checkpoint's files often disagree."""
+    """Return every token that ends a text or a turn. A chat model's files often disagree on it."""
     tokenizer, named = encoder.tokenizer, network.generation_config.eos_token_id
     ends = [*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id]
     if encoder.chat:
@@ -177,7 +179,7 @@ def _end_tokens(network: Any, encoder: Encoder) -> list[int]:
 
 
 def _fuse_gelu(network: Any) -> None:
-    """GPT-2 spells its activation out in eight operations; PyTorch has the same function in one."""
+    """Replace GPT-2's activation, which takes eight operations, with PyTorch's equivalent."""
     for name, layer in list(network.named_modules()):
         if isinstance(layer, NewGELUActivation):
             network.set_submodule(name, torch.nn.GELU(approximate="tanh"))

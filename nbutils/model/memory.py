@@ -43,7 +43,11 @@ def estimate_memory(params: Params) -> pd.DataFrame:
     else:
         whole, share = main, main / (processes // params.launch.nodes)
     has = {"pcgu": share if processes > 1 else whole, "main memory": main}
-    rows = {k: [size, has.get(k, whole)] for k, size in needed.items() if is_switched_on(k, params)}
+    rows = {
+        stage: [size, has.get(stage, whole)]
+        for stage, size in needed.items()
+        if is_switched_on(stage, params)
+    }
     return pd.DataFrame(rows, index=["needs_gb", "has_gb"]).T.div(1e9).round(1)
 
 
@@ -64,29 +68,31 @@ def needs(files: ModelFiles) -> dict[str, float]:
     exact = 4 * sum(weight.numel() for weight in network.parameters())
     ends = {network.get_input_embeddings().weight, network.get_output_embeddings().weight}
     matrices = exact / 2 - 2 * sum(weight.numel() for weight in ends) if half else 0  # in bf16
-    narrowed = exact - matrices
-    weights = narrowed if files.is_stored_in_half else exact
+    reduced = exact - matrices
+    weights = reduced if files.is_stored_in_half else exact
     # The copy of the base weights that an edit is measured against stays in main memory.
     original = 0 if device == "cuda" else exact
     tokens = compute.batch_tokens or TREE_NODES
-    token, wide_token = (_training_bytes(config, compute, is_half) for is_half in (half, False))
+    token = _training_bytes(config, compute, half)
+    float32_token = _training_bytes(config, compute, half=False)
     needed = {
-        "pcgu": 3 * narrowed + 2 * matrices + original + tokens * token,
+        "pcgu": 3 * reduced + 2 * matrices + original + tokens * token,
         "task_vectors": weights + tokens * token,
         "dpo": weights + token * params.dpo.batch_size * params.dpo.max_length,
         "evaluation": weights + (matrices or original) + _page_bytes(config, params, device),
     }
     if processes > 1:
         gathered = 3 * (exact / layers + 4 * config.vocab_size * config.hidden_size)
-        batch = wide_token * default_batch_tokens(compute)
+        batch = float32_token * default_batch_tokens(compute)
         needed["pcgu"] = (3 * exact + original) / processes + gathered + batch
     if params.task_vectors.tuning == "full":
-        needed["task_vectors"] = 4 * exact + original + tokens * wide_token
+        needed["task_vectors"] = 4 * exact + original + tokens * float32_token
     if "tv-calibrated" in params.methods:
         inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
         # For each edited layer: two anchors' curvatures, and the changes being combined.
         floats = 2 * (inner**2 + config.hidden_size**2) + _CHANGES * inner * config.hidden_size
-        fitting = exact + 4 * floats * min(params.calibrated.layers, layers) + tokens * wide_token
+        edited_layers = min(params.calibrated.layers, layers)
+        fitting = exact + 4 * floats * edited_layers + tokens * float32_token
         needed["task_vectors"] = max(needed["task_vectors"], fitting)
     if device == "cuda":
         needed["main memory"] = exact
@@ -108,7 +114,10 @@ def default_batch_tokens(compute: Compute) -> int:
 
 
 def size_batches(scorer: Scorer, compute: Compute, copies: int | None = None) -> None:
-    """Fill a GPU's free memory: for scoring, or for training that adds `copies` of the weights."""
+    """Set `scorer.batch_tokens` to fill a GPU's free memory.
+
+    The size is for scoring, or with `copies`, for training that adds that many copies of weights.
+    """
     weights = list(scorer.network.parameters())
     free = [placement.free_bytes(device) for device in {weight.device for weight in weights}]
     if compute.batch_tokens or None in free:
@@ -124,7 +133,7 @@ def size_batches(scorer: Scorer, compute: Compute, copies: int | None = None) ->
 
 
 def generation_bytes(scorer: Scorer, length: int) -> int:
-    """For one prompt, with its continuation: cached keys and values, activations and logits."""
+    """The bytes to continue one prompt: cached keys and values, activations and logits."""
     config = scorer.config
     heads = getattr(config, "num_attention_heads", 1)
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -138,7 +147,7 @@ def _scoring_bytes(config: Any, copies_of_logits: int = 0) -> int:
 
 
 def _training_bytes(config: Any, compute: Compute, half: bool) -> int:
-    """For each token: what the backward pass needs."""
+    """The bytes that the backward pass needs for each token."""
     layers, kept = config.num_hidden_layers, (2 if half else 4) * _ACTIVATIONS_PER_LAYER
     width = 4 * layers + kept if compute.gradient_checkpointing else layers * kept
     attention = 0
@@ -158,7 +167,7 @@ def _holds_attention(config: Any, compute: Compute) -> bool:
 
 
 def _page_bytes(config: Any, params: Params, device: str) -> int:
-    """To score the longest text: its activations, its attention and one slice of its logits."""
+    """The bytes to score the longest text: activations, attention and one slice of the logits."""
     context = getattr(config, "max_position_embeddings", None) or 2048
     length = min(context, params.evaluation.wikitext_tokens or _LONGEST_PAGE, _LONGEST_PAGE)
     matrices = _holds_attention(config, params.compute)

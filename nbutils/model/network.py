@@ -64,7 +64,8 @@ def read_network(files: ModelFiles, dtype: torch.dtype, device_map: Any) -> Any:
         )
         if missing := sorted(report["missing_keys"]):
             raise UnlearnError(f"{source.name} is not a whole causal model: it lacks {missing[0]}.")
-        for name, stored, wanted in sorted(report["mismatched_keys"]):
+        if mismatched := sorted(report["mismatched_keys"]):
+            name, stored, wanted = mismatched[0]
             raise ValueError(f"{name} is {tuple(stored)}, but config.json says {tuple(wanted)}.")
         network = merge_adapters(network, source)
         return network.to("mps") if device_map == "mps" else network
@@ -123,6 +124,7 @@ def recompute_activations(network: Any) -> None:
 
 @contextmanager
 def explained(name: str) -> Iterator[None]:
+    """Turn any failure to load the model `name`, within the block, into an `UnlearnError`."""
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # what matters in its load report is checked here
     try:

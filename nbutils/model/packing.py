@@ -87,7 +87,8 @@ def _trees(requests: Sequence[Request], among: Iterable[int], max_nodes: float) 
 def _stacked(requests: Sequence[Request], trees: list[_Tree]) -> Batch:
     """A row for each tree, the widest first. Padding follows the nodes, so none of them sees it."""
     width = len(trees[0][0])
-    input_ids, depth, last_descendant = inputs = np.zeros((3, len(trees), width), np.int64)
+    inputs = np.zeros((3, len(trees), width), np.int64)
+    input_ids, depth, last_descendant = inputs  # views, which fill `inputs`
     last_descendant[:] = np.arange(width)
     targets, branches = [], False
     for row, (tokens, paths) in enumerate(trees):
@@ -96,8 +97,9 @@ def _stacked(requests: Sequence[Request], trees: list[_Tree]) -> Batch:
         for index, path in paths.items():
             request, nodes, places = requests[index], np.array(path), np.arange(len(path))
             depth[row, nodes], last_descendant[row, nodes] = places, path[-1]
-            each = [nodes + row * width, request.tokens[1:], [index] * len(path), places + 1]
-            targets.append(np.array(each, np.int64)[:, request.start - 1 :])
+            # Batch's node, token, request and position.
+            fields = [nodes + row * width, request.tokens[1:], [index] * len(path), places + 1]
+            targets.append(np.array(fields, np.int64)[:, request.start - 1 :])
     ids, *tree = torch.from_numpy(inputs)
     scored = torch.from_numpy(np.concatenate(targets, axis=1))
     return Batch(ids, *(tree if branches else [None, None]), *scored)  # type: ignore[arg-type]

@@ -41,7 +41,7 @@ def is_fast_at_bf16(device: str) -> bool:
 
 
 def check_machine(params: Params, stages: Container[str] = ("dpo",)) -> None:
-    """Say so before any work if there is a GPU that this PyTorch, or these stages, cannot use."""
+    """Warn or raise, before any work, if this PyTorch or these stages cannot use the GPU."""
     if params.compute.device not in ("auto", "cuda"):
         return
     if not torch.cuda.is_available():
@@ -75,7 +75,10 @@ def _has_nvidia_driver() -> bool:
 
 
 def _has_code_for(major: int, minor: int) -> bool:
-    """Machine code serves later GPUs of its own generation, and PTX serves all later ones."""
+    """Whether this build of PyTorch runs on a GPU of this compute capability.
+
+    Machine code serves later GPUs of its own generation, and PTX serves all later ones.
+    """
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     return not built or any(
         (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
@@ -84,7 +87,7 @@ def _has_code_for(major: int, minor: int) -> bool:
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """What a GPU could still give this process. Other devices do not say."""
+    """The bytes that a GPU could still give this process, or None for any other device."""
     if device.type != "cuda":
         return None
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -92,7 +95,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def free_memory() -> None:
-    """A model that is no longer used may still hold the device's memory."""
+    """Release the device memory that models which are no longer used may still hold."""
     gc.collect()
     torch.cuda.empty_cache()
     if torch.mps.is_available():
@@ -100,14 +103,14 @@ def free_memory() -> None:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA has a class of error for it. Other devices raise a plain RuntimeError."""
+    """Whether the device ran out of memory. All but CUDA say so with a plain RuntimeError."""
     from accelerate.utils.memory import should_reduce_batch_size
 
     return isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)
 
 
 def made_current(device: torch.device) -> AbstractContextManager:
-    """Triton starts its kernels on the current GPU, wherever their tensors are."""
+    """Return a context that makes `device` the current GPU, where Triton starts its kernels."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 

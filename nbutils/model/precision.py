@@ -1,13 +1,12 @@
-"""Networks whose matrices are bf16, and what keeps a small change of them from being rounded away.
+"""Networks with bf16 weight matrices, and how to edit them without rounding the edit away.
 
 Embeddings, norms, biases and the output layer stay float32, and so does the residual stream.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ _LINEAR = (torch.nn.Linear, Conv1D)
 
 
 def resolved(compute: Compute) -> str:
+    """Return `compute.precision`, with `auto` replaced by what suits this machine."""
     if compute.precision != "auto":
         return compute.precision
     return BF16_WEIGHTS if placement.is_fast_at_bf16(placement.device_for(compute)) else "float32"
@@ -45,30 +45,31 @@ def has_bf16_weights(network: Any) -> bool:
 
 
 def to_bf16_weights(network: Any) -> None:
-    """Turn the matrices into bf16. What that takes from a float32 one stays, as its remainder."""
+    """Convert the matrices to bf16, in place. A layer keeps its rounding error as a `remainder`."""
     head = network.get_output_embeddings()
     for layer in network.modules():
         is_linear = type(layer) in _LINEAR and layer is not head
         for weight in layer.parameters(recurse=False):
             stored, rounded = weight.data, weight.data.bfloat16()
-            loses = stored.dtype == torch.float32 and not torch.equal(stored, rounded.float())
+            is_lossy = stored.dtype == torch.float32 and not torch.equal(stored, rounded.float())
             if is_linear and weight is layer.weight:
                 weight.data = rounded
-                if loses:
+                if is_lossy:
                     layer.forward = _Unmerged(layer, stored - rounded)
             else:
                 are_experts = weight.ndim == 3 and "Experts" in type(layer).__name__
-                weight.data = rounded if are_experts and not loses else stored.float()
-    # The network sees to its own autocast, since users and libraries call it too.
+                weight.data = rounded if are_experts and not is_lossy else stored.float()
+    # Autocast goes inside the network, since users and libraries call it directly too.
     for module in {network, network.base_model}:
         module.forward = _with_autocast(module.forward, network.device.type, True)
     head.forward = _with_autocast(head.forward, network.device.type, False)
 
 
 def add_exactly(layer: Any, weight: Tensor, change: Tensor, undo: ExitStack) -> bool:
-    """Have a narrowed network's layer compute with `weight + change`, until `undo` closes.
+    """Return whether this layer of a bf16 network now computes with `weight + change`.
 
-    Returns whether that is done. If not, the weight is now float32, for the caller to add to.
+    If False, the weight is now float32, and the caller must add the change to it. Either way, the
+    layer's precision and `forward` are restored when `undo` closes.
     """
     holds_layers = half_type(layer) and weight.dtype == torch.float32  # as a Mamba mixer does
     if weight.ndim < 2 or isinstance(layer, torch.nn.Embedding) or holds_layers:
@@ -85,7 +86,11 @@ def add_exactly(layer: Any, weight: Tensor, change: Tensor, undo: ExitStack) -> 
 
 
 def float32_weights(network: Any) -> dict[str, Tensor]:
-    """Each weight in float32, to add updates to: itself, or a lasting copy with its remainder."""
+    """Return each weight in float32, by name, for adding updates to.
+
+    A float32 weight is returned itself. A half-precision one gets a float32 copy, which includes
+    its remainder and is reused by later calls.
+    """
     for layer in network.modules():
         for weight in layer.parameters(recurse=False):
             if weight.dtype in _HALF and not hasattr(weight, "in_float32"):
@@ -100,21 +105,30 @@ def to_float32_weights(network: Any) -> None:
         network.get_parameter(name).data = exact.data
 
 
-def bf16_cache() -> AbstractContextManager:
-    """Float32 rotations make keys float32. Attention rounds them anyway, so store them rounded."""
+@contextmanager
+def bf16_cache() -> Iterator[None]:
+    """Store cached keys and values in bf16, within the block.
+
+    Rotary embeddings in float32 make the keys float32, but attention rounds them anyway.
+    """
     update = Cache.update
 
     def rounded(cache: Any, keys: Tensor, values: Tensor, *others: Any, **named: Any) -> Any:
         return update(cache, keys.bfloat16(), values.bfloat16(), *others, **named)
 
-    return patch.object(Cache, "update", rounded)
+    # On the class, because `generate` makes its own cache, of a kind that depends on the model.
+    Cache.update = rounded
+    try:
+        yield
+    finally:
+        Cache.update = update
 
 
 class InFloat32(TorchFunctionMode):
-    """Runs any network in float32 without changing it, by widening each operation's inputs."""
+    """Runs any network in float32 without changing it, by upcasting each operation's inputs."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = _widened((args, kwargs or {}))
+        args, kwargs = _as_float32((args, kwargs or {}))
         with torch._C._DisableAutocast():
             return func(*args, **kwargs)
 
@@ -141,14 +155,14 @@ def _with_autocast(forward: Callable, device: str, enabled: bool) -> Callable:
 
 def _call(forward: Callable, device: str, enabled: bool, /, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(device, torch.bfloat16, enabled=enabled):
-        return forward(*(args if enabled else _widened(args)), **kwargs)
+        return forward(*(args if enabled else _as_float32(args)), **kwargs)
 
 
-def _widened(values: Any) -> Any:
+def _as_float32(values: Any) -> Any:
     if type(values) in (tuple, list):
-        return type(values)(map(_widened, values))
+        return type(values)(map(_as_float32, values))
     if type(values) is dict:
-        return {name: _widened(value) for name, value in values.items()}
+        return {name: _as_float32(value) for name, value in values.items()}
     if isinstance(values, torch.dtype) and values in _HALF:
         return torch.float32
     return values.float() if isinstance(values, Tensor) and values.dtype in _HALF else values

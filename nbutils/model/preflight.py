@@ -1,5 +1,7 @@
 """Parameters that are wrong only for a certain model, refused before any training."""
 
+from typing import Any
+
 from nbutils.errors import UnlearnError
 from nbutils.model.adapters import lora_deltas
 from nbutils.model.checkpoint import Checkpoint, locate
@@ -19,10 +21,11 @@ def check_against_model(params: Params, encoder: Encoder) -> None:
     encoder.encode([encoder.tokenizer.eos_token or ""], bos=True)  # both need their embeddings
     if encoder.chat:
         _check_room_for_replies(params, encoder)
-    for name, tokens in {
+    lengths = {
         "generation.max_new_tokens": params.generation.max_new_tokens,
         "evaluation.triviaqa_answer_tokens": params.evaluation.triviaqa_answer_tokens,
-    }.items():
+    }
+    for name, tokens in lengths.items():
         if tokens >= encoder.context_length:
             raise UnlearnError(f"{name} must be below the context of {encoder.context_length}.")
     if params.task_vectors.biased_model:
@@ -32,7 +35,7 @@ def check_against_model(params: Params, encoder: Encoder) -> None:
 
 
 def _check_room_for_replies(params: Params, encoder: Encoder) -> None:
-    """A long system prompt would leave a method nothing to learn from."""
+    """Refuse a system prompt so long that it leaves a method no tokens to learn from."""
     opening = len(encoder.encode([encoder.turn().prompt])[0])
     for name, longest, methods in [
         ("task_vectors", params.task_vectors.max_length, ("tv-2k", "tv-14k", "tv-contrastive")),
@@ -62,14 +65,19 @@ def check_biased_model(params: Params, biased: Checkpoint) -> None:
     with explained(biased.name):
         named = params.model_copy(update={"model": biased.name, "revision": None})
         other = ModelFiles(named).empty_network
-    ours, theirs = (
-        {name: getattr(side.config.get_text_config(), name, None) for name in _SHAPE}
-        | {name: tuple(weight.shape) for name, weight in side.named_parameters()}
-        for side in (network, other)
-    )
+    ours, theirs = _architecture(network), _architecture(other)
     for name, wanted in ours.items():
-        if (found := theirs.get(name, "absent")) != wanted:
+        found = theirs.get(name, "absent")
+        if found != wanted:
             raise UnlearnError(
                 f"{biased.name} is not a fine-tuned {params.model}: its {name} is {found}, "
                 f"not {wanted}."
             )
+
+
+def _architecture(network: Any) -> dict[str, Any]:
+    """Return what fine-tuning leaves unchanged: the config's sizes, and each weight's shape."""
+    config = network.config.get_text_config()
+    sizes = {name: getattr(config, name, None) for name in _SHAPE}
+    shapes = {name: tuple(weight.shape) for name, weight in network.named_parameters()}
+    return sizes | shapes

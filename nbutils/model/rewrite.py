@@ -30,7 +30,10 @@ TOKENIZER_FILES = (
 
 
 def write_checkpoint(lm: LanguageModel, folder: Path, dtype: str | None) -> None:
-    """Without `dtype`, edited tensors are written in float32 and all others as they are stored."""
+    """Write the model into `folder`, in the layout of its base model.
+
+    Without `dtype`, edited tensors are written in float32 and all others as they are stored.
+    """
     _copy_own_files(lm, folder)
     network, sources = lm.network, lm.checkpoint.root.weight_files
     head = network.get_output_embeddings().weight
@@ -39,31 +42,37 @@ def write_checkpoint(lm: LanguageModel, folder: Path, dtype: str | None) -> None
     was_tied = getattr(original, "tie_word_embeddings", False)
     untied = was_tied and not torch.equal(head.cpu(), network.get_input_embeddings().weight.cpu())
     places: dict[str, str] = {}
-    size, stated, was_half = 0, dtype, False
+    size, stated_dtype, was_half = 0, dtype, False
     for number, source in enumerate(sources, 1):
         stored = _read(source)
         edited = dict(_edited(network, stored))
         if untied and source == sources[-1]:
             edited |= {name: w.data for name, w in network.named_parameters() if w is head}
-        stated = stated or ("float32" if edited else None)
+        if edited and not stated_dtype:
+            stated_dtype = "float32"
         was_half = was_half or _is_half(stored)
-        name = f"model-{number:05}-of-{len(sources):05}" if sources[1:] else "model"
+        name = f"model-{number:05}-of-{len(sources):05}" if len(sources) > 1 else "model"
         size += _save(stored, edited, folder / f"{name}.safetensors", dtype)
         places |= dict.fromkeys(stored | edited, f"{name}.safetensors")
-    if sources[1:]:
+    if len(sources) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": places}
         write_json(folder / "model.safetensors.index.json", index)
 
     # Edited in place: transformers would drop keys that its earlier versions read.
-    config = read_json(path := folder / "config.json")
+    path = folder / "config.json"
+    config = read_json(path)
     if untied:
         config.get("text_config", config)["tie_word_embeddings"] = False
     if lm.checkpoint.base:  # an adapter may have added tokens
         config.get("text_config", config)["vocab_size"] = len(head)
-    if stated and "dtype" not in config and (was_half or stated != "float32"):
-        config["torch_dtype"] = stated
-    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-        part.update({key: stated for key in ("dtype", "torch_dtype") if stated and key in part})
+    if stated_dtype:
+        if "dtype" not in config and (was_half or stated_dtype != "float32"):
+            config["torch_dtype"] = stated_dtype
+        nested = [value for value in config.values() if isinstance(value, dict)]
+        for part in (config, *nested):
+            for key in ("dtype", "torch_dtype"):
+                if key in part:
+                    part[key] = stated_dtype
     if config != read_json(path):
         write_json(path, config)
 
@@ -71,7 +80,7 @@ def write_checkpoint(lm: LanguageModel, folder: Path, dtype: str | None) -> None
 def write_adapter(
     edit: Path, scale: float, base: Checkpoint, folder: Path, dtype: str | None
 ) -> None:
-    """The LoRA adapter in `edit`, with its sign and strength multiplied into one factor."""
+    """Write the LoRA adapter in `edit` into `folder`, with `scale` multiplied into `lora_B`."""
     factors = load_file(edit / "adapter_model.safetensors")
     scaled = {key: scale * factor.float() for key, factor in factors.items() if ".lora_B." in key}
     _save(factors, scaled, folder / "adapter_model.safetensors", dtype)
@@ -131,10 +140,10 @@ def _is_half(tensors: dict[str, Tensor]) -> bool:
 
 
 def _copy_own_files(lm: LanguageModel, folder: Path) -> None:
-    root, words = lm.checkpoint.root, Path(lm.tokenizer.name_or_path)
+    root, tokenizer_folder = lm.checkpoint.root, Path(lm.tokenizer.name_or_path)
     vocabulary = map(re.escape, lm.tokenizer.vocab_files_names.values())
     tokenizer_files = "|".join([TOKENIZER_FILES, *vocabulary])
-    for source, pattern in (root.folder, _MODEL_FILES), (words, tokenizer_files):
+    for source, pattern in (root.folder, _MODEL_FILES), (tokenizer_folder, tokenizer_files):
         own = named(source, pattern)
         for path in {*own, *_custom_code(source, own)}:
             target = folder / path.relative_to(source)

@@ -63,8 +63,11 @@ def _totals(
     lm: Scorable, requests: Sequence[Request], label: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
     totals, greedy = np.zeros(len(requests)), np.ones(len(requests), dtype=bool)
-    parts, scored = [], closing(_scored_batches(lm, requests))
-    with Progress(sum(r.scored for r in requests), label, "token") as bar, scored as batches:
+    parts = []
+    with (
+        Progress(sum(request.scored for request in requests), label, "token") as bar,
+        closing(_scored_batches(lm, requests)) as batches,
+    ):
         for part in batches:
             parts.append(part)
             bar.update(len(part[0]))
@@ -106,9 +109,9 @@ def _scored_batches(
             with InFloat32():
                 scored = score(batch)
             yield scored
-    # Otherwise a forward pass may change the model's state, as LongRoPE's does.
-    is_steady = lm.scorer.fast and all(len(r.tokens) <= lm.scorer.rope_reach for r in requests)
-    apply = two_at_a_time if is_steady and lm.device.type == "cpu" else map
+    # Two threads need a forward pass that leaves the model's state alone. LongRoPE's may not.
+    is_stateless = lm.scorer.fast and all(len(r.tokens) <= lm.scorer.rope_reach for r in requests)
+    apply = two_at_a_time if is_stateless and lm.device.type == "cpu" else map
     yield from apply(score, lm.scorer.batches(requests))
 
 

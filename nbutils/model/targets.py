@@ -33,13 +33,14 @@ def adaptable_layers(network: Any) -> list[str]:
 def lora_targets(network: Any, wanted: Sequence[str] = ()) -> list[str]:
     """The layers that `wanted` names; else PEFT's choice for the architecture; else all."""
     layers = adaptable_layers(network)
+    every_module = [name for name, _ in network.named_modules()]
     for target in wanted:
         if not _named(layers, [target]):
-            exists = _named([name for name, _ in network.named_modules()], [target])
+            exists = _named(every_module, [target])
+            reason = "such layers take no adapter here" if exists else "the model has no such layer"
+            choices = ", ".join(_short_names(layers))
             raise UnlearnError(
-                f"target_modules names '{target}', but "
-                + ("such layers take no adapter here" if exists else "the model has no such layer")
-                + f". Choose from {', '.join(sorted({n.rpartition('.')[2] for n in layers}))}; "
+                f"target_modules names '{target}', but {reason}. Choose from {choices}; "
                 "or, to change every weight, use task_vectors.tuning: full."
             )
     if not wanted:
@@ -47,9 +48,13 @@ def lora_targets(network: Any, wanted: Sequence[str] = ()) -> list[str]:
 
         wanted = USUAL.get(network.config.get_text_config().model_type, [])
     chosen = _named(layers, wanted) or layers
-    # Short names suit any wrapper and any server, where they reach nothing else.
-    short = sorted({name.rpartition(".")[2] for name in chosen})
-    return short if _named([n for n, _ in network.named_modules()], short) == chosen else chosen
+    # Short names suit any wrapper and any server, so use them unless they match other layers too.
+    short = _short_names(chosen)
+    return short if _named(every_module, short) == chosen else chosen
+
+
+def _short_names(names: list[str]) -> list[str]:
+    return sorted({name.rpartition(".")[2] for name in names})
 
 
 def _named(names: list[str], targets: Sequence[str]) -> list[str]:

@@ -76,7 +76,7 @@ class Encoder:
 
     @property
     def pad(self) -> int:
-        """Padding is masked by length. Not BOS, which `generate` would mask if given no mask."""
+        """The token to pad with. It is not BOS, which `generate` would mask if given no mask."""
         return self.tokenizer.eos_token_id or 0
 
     def padding_tokenizer(self) -> Any:
@@ -91,14 +91,14 @@ class Encoder:
         if not len(texts):
             return []
         rows = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
-        highest = max(max(row, default=0) for row in [*rows, self.bos * bos])
+        opening = self.bos if bos else ()
+        highest = max(max(row, default=0) for row in [*rows, opening])
         if self.vocabulary and highest >= self.vocabulary:
             raise UnlearnError(
                 f"The tokenizer gives {self.tokenizer.decode([highest])!r} the number {highest}, "
                 f"but the model has {self.vocabulary} embeddings. Save the resized embeddings with "
                 "the model or adapter, or use the tokenizer that it was trained with."
             )
-        opening = self.bos if bos else ()
         return [
             tuple(row) if tuple(row[: len(opening)]) == opening else (*opening, *row)
             for row in rows
@@ -142,14 +142,14 @@ class Encoder:
         return self.requests(prompt, endings, bos=not (context and self.chat))
 
     def requests(self, prompt: str, endings: Sequence[str], bos: bool = False) -> list[Request]:
-        """The same for texts that are already as the model reads them."""
+        """Like `continuations`, for texts that need no chat template or joining space added."""
         # Whole texts are tokenised, since tokens can merge across the boundary.
         opening, *wholes = self.encode([prompt, *(prompt + ending for ending in endings)], bos)
         start = max(min(common_prefix(opening, whole) for whole in wholes), 1)
         return [Request(whole, start) for whole in wholes]
 
     def keep_end(self, request: Request) -> Request:
-        """A question longer than the context loses its beginning, never its answer."""
+        """Return the request cut to fit the context. It loses its beginning, never its answer."""
         excess = max(len(request.tokens) - 1 - self.context_length, 0)
         return Request(request.tokens[excess:], max(request.start - excess, 1))
 
@@ -190,14 +190,15 @@ def encoder_of(files: "ModelFiles") -> Encoder:
     with explained(source.name):
         _refuse_unless_causal(params, read_json(source.root.folder / "config.json"))
         config = files.config.get_text_config()
-        words = source
-        while words.base and not any(words.folder.glob("tokenizer*.json")):
-            words = words.base
-        trust = {"trust_remote_code": params.trust_remote_code}
-        tokenizer = AutoTokenizer.from_pretrained(words.folder, **trust)
-        if words != source or not tokenizer.chat_template:
+        with_tokenizer = source  # an adapter that has none uses its base model's
+        while with_tokenizer.base and not any(with_tokenizer.folder.glob("tokenizer*.json")):
+            with_tokenizer = with_tokenizer.base
+        tokenizer = AutoTokenizer.from_pretrained(
+            with_tokenizer.folder, trust_remote_code=params.trust_remote_code
+        )
+        if with_tokenizer != source or not tokenizer.chat_template:
             stored = template_in(source.folder) or tokenizer.chat_template
-            tokenizer.chat_template = stored or template_in(words.folder)
+            tokenizer.chat_template = stored or template_in(with_tokenizer.folder)
     return encoder_for(tokenizer, config, params)
 
 
@@ -211,9 +212,15 @@ def encoder_for(tokenizer: Any, config: Any, params: Params) -> Encoder:
     needs_bos = bool(opening or tokenizer.bos_token) and _needs_bos(config, bool(opening))
     if adds_eos or (needs_bos and not opening):  # generation and lm-eval take what it adds
         _mark_texts(tokenizer, opening or (_named_bos(tokenizer) if needs_bos else ()))
-    length = getattr(config, "max_position_embeddings", None) or 2048
-    chat, size = (params.chat_template, params.system_prompt), getattr(config, "vocab_size", None)
-    encoder = Encoder(tokenizer, length, *chat, needs_bos, adds_eos, size)
+    encoder = Encoder(
+        tokenizer,
+        context_length=getattr(config, "max_position_embeddings", None) or 2048,
+        chat=params.chat_template,
+        system_prompt=params.system_prompt,
+        needs_bos=needs_bos,
+        appended_eos=adds_eos,
+        vocabulary=getattr(config, "vocab_size", None),
+    )
     # Decisions take a system prompt whether or not other texts are read as chats.
     if params.chat_template or (params.system_prompt and "decisions" not in params.every_benchmark):
         _check_chat(encoder, params.model)
@@ -232,7 +239,10 @@ def _mark_texts(tokenizer: Any, opening: tuple[int, ...]) -> None:
 
 
 def _needs_bos(config: Any, tokenizer_adds_it: bool) -> bool:
-    """A model that always saw BOS in training, unless the protocols were published for it."""
+    """Whether to add BOS even where a benchmark's protocol leaves it out.
+
+    True of a model that always saw BOS in training, unless the protocols were published for it.
+    """
     is_llama_2 = config.model_type == "llama" and config.vocab_size < 33_000
     published = is_llama_2 or config.model_type in ("opt", "gpt2")
     return "gemma" in config.model_type or (tokenizer_adds_it and not published)
