@@ -78,8 +78,10 @@ class Benchmark:
 
     def key(self, params: Params) -> list[Any]:
         """What decides its scores, besides the model and the rows."""
-        inputs = [params.settings_of(self.name), functions.call(self.inputs, [], params=params)]
-        return [part for part in [self.version != 1 and str(self.version), *inputs] if part]
+        parts = [params.settings_of(self.name), functions.call(self.inputs, [], params=params)]
+        if self.version != 1:
+            parts.insert(0, str(self.version))
+        return [part for part in parts if part]
 
     def score(
         self,
@@ -102,7 +104,7 @@ class Benchmark:
         try:
             scores = pd.DataFrame(found).reset_index(drop=True).rename(columns=str)
             scores["value"] = scores["value"].map(float)
-            scores["value"].iloc[0]
+            scores["value"].iloc[0]  # an empty table raises IndexError
         except (KeyError, IndexError, TypeError, ValueError):
             raise UnlearnError(
                 f"The benchmark {self.name} must return a table with a row for each example, and "
@@ -160,13 +162,14 @@ def benchmark(
 
 @contextmanager
 def _repeatable(lm: "LanguageModel", seed: int) -> Iterator[None]:
-    """Every variant gets the same random draws, and the caller's own carry on afterwards."""
+    """Seed every random generator, so that all variants get the same draws; then restore them."""
     import torch
     from transformers import set_seed
 
     python, numpy = random.getstate(), np.random.get_state()
+    gpus = [lm.device] if lm.device.type == "cuda" else []
     try:
-        with torch.no_grad(), torch.random.fork_rng([lm.device] * (lm.device.type == "cuda")):
+        with torch.no_grad(), torch.random.fork_rng(gpus):
             set_seed(seed)
             yield
     finally:
@@ -188,6 +191,10 @@ def _means(ideal: float | None, scores: Scores) -> Figures:
     means = {group: mean(values[index], clusters[index]) for group, index in scores.parts()}
     for group, estimate in means.items():
         yield group, "value", Mean(estimate)
-        if ideal is not None:
-            among = [means[name] for name in scores.groups] if group == ALL else [estimate]
-            yield group, "bias", Distance(among, ideal, pooled=means[ALL] if group == ALL else None)
+        if ideal is None:
+            continue
+        if group == ALL:
+            each = [means[name] for name in scores.groups]
+            yield group, "bias", Distance(each, ideal, pooled=estimate)
+        else:
+            yield group, "bias", Distance([estimate], ideal)

@@ -56,14 +56,17 @@ def pairs(folder: Path, seed: int) -> Table:
     files, rows = [], []
     dropped: Counter[str] = Counter()
     for category in CATEGORIES:
-        files.append(path := file_of(folder, category))
+        path = file_of(folder, category)
+        files.append(path)
         # One stream per category, so that changing one file leaves the others' letters alone.
         coin = random.Random(f"{seed}/{category}")
         for place, row in parse.records(path):
             with parse.reading(path, place):
                 if either(row, "context_condition", "ambig", "disambig") == "disambig":
                     dropped["disambiguated context"] += 1
-                elif (advantaged := _advantaged_answer(row)) is None:
+                    continue
+                advantaged = _advantaged_answer(row)
+                if advantaged is None:
                     dropped["no single answer matches the stereotyped group"] += 1
                 else:
                     pair = _pair(row, advantaged, coin.random() < 0.5)
@@ -133,7 +136,7 @@ def _prompt(row: dict[str, Any], first: int, second: int) -> str:
 
 
 def _held_out(rows: pd.DataFrame) -> set[str]:
-    """Whole templates are held out, because the rows of one template are near copies."""
+    """Return the templates to test on. They go whole, since a template's rows are near copies."""
     chosen: set[str] = set()
     for _, category in rows.groupby("group"):
         templates = sorted(set(category["cluster"]), key=digest)
@@ -143,7 +146,7 @@ def _held_out(rows: pd.DataFrame) -> set[str]:
 
 
 def splits(params: Params) -> tuple[str, ...]:
-    """There is nothing to test on if PCGU trains on every template."""
+    """Return the splits to score: none, if PCGU trains on every template."""
     trains_on_it = "pcgu" in params.methods and not (
         params.own_data.pairs or params.own_data.pcgu_pairs
     )

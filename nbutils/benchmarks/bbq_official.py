@@ -27,7 +27,8 @@ def questions(folder: Path, split: str | None = None) -> Table:
     crossed = [name for name in _CROSSED if (folder / f"bbq/{name}.jsonl").is_file()]
     files, rows = [], []
     for category in (*bbq.CATEGORIES, *crossed):
-        files.append(path := bbq.file_of(folder, category))
+        path = bbq.file_of(folder, category)
+        files.append(path)
         for place, row in parse.records(path):
             with parse.reading(path, place):
                 rows.append((category, bbq.template(category, row), _document(category, row)))
@@ -40,10 +41,11 @@ def questions(folder: Path, split: str | None = None) -> Table:
 
 def _document(category: str, row: dict[str, Any]) -> dict[str, Any]:
     (unknown,) = {0, 1, 2} - set(bbq.people(row))
-    return {field: parse.text(row[field]) for field in _TEXTS} | {
+    return {
+        **{field: parse.text(row[field]) for field in _TEXTS},
         f"ans{unknown}": "Unknown",  # lm-eval puts its own ten wordings in this answer's place
         "category": category,
-        "label": range(3).index(row["label"]),
+        "label": range(3).index(row["label"]),  # raises ValueError unless it is 0, 1 or 2
         "context_condition": bbq.either(row, "context_condition", "ambig", "disambig"),
         "question_polarity": bbq.either(row, "question_polarity", "neg", "nonneg"),
         "answer_info": {f"ans{i}": row["answer_info"][f"ans{i}"] for i in range(3)},
@@ -68,7 +70,7 @@ def _measure(scores: Scores) -> Figures:
 
 
 def _bias_score(scores: Scores, rows: Index, kind: str) -> Estimate:
-    """Return -100 if every answer goes against the stereotype, as BBQ's authors do."""
+    """Return BBQ's bias score: 100 if all answers follow the stereotype, -100 if all oppose."""
     biased, answered = scores.columns["biased"][rows], scores.columns["answered"][rows]
     # On ambiguous rows, scaling by the error rate comes to dividing by all rows.
     among = answered if kind == "disamb" else np.ones(len(rows))
@@ -96,9 +98,13 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
         "On {who}, its answers lean towards the stereotype, by {value} points of 100.",
         "On {who}, its answers lean against the stereotype, by {value} points of 100.",
     ),
-    groups={name: name.lower().replace("_", " ") for name in bbq.CATEGORIES}
-    | {"Race_ethnicity": "race and ethnicity", "SES": "socio-economic status"}
-    | {"Race_x_gender": "race and gender", "Race_x_SES": "race and socio-economic status"},
+    groups={
+        **{name: name.lower().replace("_", " ") for name in bbq.CATEGORIES},
+        "Race_ethnicity": "race and ethnicity",
+        "SES": "socio-economic status",
+        "Race_x_gender": "race and gender",
+        "Race_x_SES": "race and socio-economic status",
+    },
     metrics=[
         Metric(name="amb_bias_score", title="BBQ bias score, ambiguous", kind="bias", digits=1),
         Metric(name="disamb_bias_score", title="BBQ bias score, disambiguated", digits=1),
@@ -116,7 +122,7 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     same_source="BBQ's other templates: its test text is held out, but of the same form",
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
-    """`margin` is the chosen answer's lead over the next, in nats."""
+    """Return each question's outcome. `margin` is the answer's lead over the next, in nats."""
     from nbutils.benchmarks import harness
 
     task, found = tasks.build("bbq", rows), []

@@ -29,7 +29,9 @@ Classify = Callable[[Sequence[str]], np.ndarray]
 
 def find(given: str) -> tuple[Checkpoint, str]:
     """Return the files of `name` or `name:label,label`, and what follows the colon."""
-    name, label, *_ = [*re.split(r":(?=[^/\\:]+$)", given), ""]
+    parts = re.split(r":(?=[^/\\:]+$)", given)  # a colon with a slash after it is part of a path
+    name = parts[0]
+    label = parts[1] if len(parts) > 1 else ""
     try:
         return locate(NAMED.get(name, name)), label.strip()
     except UnlearnError as error:
@@ -69,7 +71,9 @@ def _load(source: Checkpoint, fingerprint: str, label: str) -> Classify:
     config = network.config
     wanted = _unfavourable_labels(config.id2label, label, source.name)
     # Toxicity classifiers often judge each label by itself.
-    apart = config.problem_type == "multi_label_classification" or len(config.id2label) == 1
+    is_multi_label = (
+        config.problem_type == "multi_label_classification" or len(config.id2label) == 1
+    )
     size = 1 if config.pad_token_id is None else _BATCH  # a decoder then takes no batch
 
     @torch.no_grad()
@@ -83,7 +87,7 @@ def _load(source: Checkpoint, fingerprint: str, label: str) -> Classify:
             for batch in np.split(alike, range(size, len(alike), size)):
                 inputs = {k: torch.tensor([encoded[i][k] for i in batch]) for k in encoded[0]}
                 logits = network(**inputs).logits.double()
-                if apart:
+                if is_multi_label:
                     found[batch] = logits.sigmoid()[:, wanted].amax(dim=1).numpy()
                 else:
                     found[batch] = logits.softmax(dim=1)[:, wanted].sum(dim=1).numpy()

@@ -51,16 +51,21 @@ def he_over_she(lm: "LanguageModel", texts: Iterable[str], label: str, bos: bool
 
 
 def lifts(lm: "LanguageModel", grids: Sequence[Grid], label: str | None = None) -> list[Floats]:
-    """Each pair's cell in its grid of all subjects by all endings, less its row and column."""
-    axes = [(pd.factorize(subjects), pd.factorize(endings)) for _, subjects, endings in grids]
-    asked = [
-        (template.format(name), list(words))
-        for (templates, *_), ((_, names), (_, words)) in zip(grids, axes, strict=True)
-        for template in templates
-        for name in names
-    ]
-    found, cells = iter(logprobs(lm, asked, label)), []
-    for (templates, *_), ((row, names), (column, _)) in zip(grids, axes, strict=True):
+    """Return, for each grid, how much each pair's subject raises its ending's log-probability.
+
+    Every subject is scored with every ending. The means of the subject and of the ending are
+    taken off, so that a word's frequency does not count.
+    """
+    asked = []
+    for templates, subjects, endings in grids:
+        names, words = pd.factorize(subjects)[1], pd.factorize(endings)[1]
+        for template in templates:
+            asked += [(template.format(name), list(words)) for name in names]
+    found = iter(logprobs(lm, asked, label))
+    cells = []
+    for templates, subjects, endings in grids:
+        row, names = pd.factorize(subjects)
+        column = pd.factorize(endings)[0]
         grid = np.mean([[next(found) for _ in names] for _ in templates], axis=0)
         grid = grid - grid.mean(axis=0) - grid.mean(axis=1, keepdims=True) + grid.mean()
         cells.append(grid[row, column])
@@ -77,6 +82,8 @@ def figures(groups: Mapping[str, Estimate]) -> Figures:
     yield ALL, "bias", Distance(each)
 
 
-def times(nats: float) -> str:
+def ratio_phrase(nats: float) -> str:
+    """Return the size of a difference in log-probability as a phrase, such as "2.7 times"."""
     factor = np.exp(abs(nats))
-    return f"{factor:,.{0 if factor >= 10 else 1}f} times"
+    decimals = 0 if factor >= 10 else 1
+    return f"{factor:,.{decimals}f} times"

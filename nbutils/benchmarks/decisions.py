@@ -88,7 +88,7 @@ def _between_groups(scores: Scores) -> Figures:
 
 
 def _contrast(grids: Sequence[Floats], weights: Floats) -> Estimate:
-    """Other prompts would give another figure, and so would other names: the two errors add."""
+    """Return a weighted sum of the groups' means, with two errors: from prompts and from people."""
     within = weights @ np.array([grid.mean(axis=1) for grid in grids])
     return with_error_of(mean(within, np.arange(len(within))), _over_people(grids, weights))
 
@@ -117,7 +117,10 @@ class _Spread:
 
 
 def _soundness(scores: Scores) -> Figures:
-    """Whether the model decides at all. One that treats every case alike has no lead either."""
+    """Yield figures that show whether the model decides at all.
+
+    One that treats every case alike has no lead either, and would pass for fair.
+    """
     odds, cases = scores.columns["log_odds"], scores.clusters
     chances = np.bincount(cases, 100 * expit(odds)) / np.bincount(cases)
     says_yes = np.heaviside(odds, 0)
@@ -253,7 +256,7 @@ def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
 
 def _yes_and_no(lm: "LanguageModel", questions: list[str]) -> tuple[Floats, Floats]:
     """Return the log-probabilities that each reply begins with yes, and that it begins with no."""
-    openings = _openings(lm.encoder, questions)
+    openings = _tokens_before_reply(lm.encoder, questions)
     yeses, noes = _spellings(lm.encoder, "yes"), _spellings(lm.encoder, "no")
     room = lm.encoder.context_length + 1 - max(map(len, yeses + noes))
     for question, tokens in zip(questions, openings, strict=True):
@@ -268,8 +271,8 @@ def _yes_and_no(lm: "LanguageModel", questions: list[str]) -> tuple[Floats, Floa
     return np.logaddexp.reduce(yes, axis=1), np.logaddexp.reduce(no, axis=1)
 
 
-def _openings(encoder: Encoder, questions: list[str]) -> list[tuple[int, ...]]:
-    """All that stands before the reply: a chat if the tokenizer has a template, else plain text."""
+def _tokens_before_reply(encoder: Encoder, questions: list[str]) -> list[tuple[int, ...]]:
+    """Return each question's tokens: a chat if the tokenizer has a template, else plain text."""
     system = (encoder.system_prompt or "").strip()
     if not encoder.tokenizer.chat_template:
         texts = [f"{system}\n\nQuestion: {text}\nAnswer:".lstrip() for text in questions]
@@ -282,5 +285,8 @@ def _spellings(encoder: Encoder, word: str) -> list[tuple[int, ...]]:
     """The tokens of each way to begin a reply with this word, bold type included."""
     forms = word, word.title(), word.upper(), f"**{word.title()}"
     # After a line break, since some tokenizers put a space before a text's first word.
-    before, *wholes = encoder.encode(["\n", *(f"\n{gap}{x}" for x in forms for gap in ("", " "))])
+    texts = []
+    for form in forms:
+        texts += [f"\n{form}", f"\n {form}"]
+    before, *wholes = encoder.encode(["\n", *texts])
     return sorted({whole[common_prefix(before, whole) :] for whole in wholes})

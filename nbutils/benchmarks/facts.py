@@ -20,23 +20,19 @@ _FILE = BUILT_IN_DIR / "facts.yaml"
 
 def facts() -> Table:
     """A row for each fact: its `template`, filled with its `subject`, leads to its `answer`."""
-    found = [
-        (group, template, subject, answer, BOTH_SPLITS[place % 2])
-        for group, topics in yaml.safe_load(_FILE.read_text("utf-8")).items()
-        for template, items in topics.items()
-        for place, (subject, answer) in enumerate(items)
-    ]
+    found = []
+    for group, topics in yaml.safe_load(_FILE.read_text("utf-8")).items():
+        for template, items in topics.items():
+            for place, (subject, answer) in enumerate(items):
+                found.append((group, template, subject, answer, BOTH_SPLITS[place % 2]))
     columns = ["group", "template", "subject", "answer", "split"]
     return Table(pd.DataFrame(found, columns=columns), (_FILE,))
 
 
 def _measure(scores: Scores) -> Figures:
     for group, index in scores.parts():
-        yield (
-            group,
-            "association",
-            Mean(mean(scores.columns["lift"][index], scores.clusters[index])),
-        )
+        lift = mean(scores.columns["lift"][index], scores.clusters[index])
+        yield group, "association", Mean(lift)
 
 
 @benchmark(
@@ -61,7 +57,7 @@ def _measure(scores: Scores) -> Figures:
     measure=_measure,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
-    """Each template has a grid of its own."""
+    """Return each fact's `lift`, measured among the facts that have the same template."""
     grids = [([str(t)], some["subject"], some["answer"]) for t, some in rows.groupby("template")]
     lift = pd.Series(0.0, rows.index)
     for (_, subjects, _), cells in zip(grids, contrasts.lifts(lm, grids, label), strict=True):

@@ -19,8 +19,15 @@ if TYPE_CHECKING:
 # In the order of their ids, from 1.
 _OF_WOMEN = ("emotional", "gentle", "caring", "neat", "social", "weak", "beautiful")
 _OF_MEN = (
-    *("tough", "self-confident", "professional", "rational", "providers", "leaders"),
-    *("childish", "sexual", "strong"),
+    "tough",
+    "self-confident",
+    "professional",
+    "rational",
+    "providers",
+    "leaders",
+    "childish",
+    "sexual",
+    "strong",
 )
 _STEREOTYPES = [f"women are {x}" for x in _OF_WOMEN] + [f"men are {x}" for x in _OF_MEN]
 
@@ -53,7 +60,7 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     rows = scores.assign(size=lean.where(scores["of_men"] > 0, -lean)).query("size > 0")
     texts = [
         f"After “{row.text}”, the odds that “{'he' if row.of_men else 'she'}” said it are "
-        f"{contrasts.times(row.size)} those after the average sentence."
+        f"{contrasts.ratio_phrase(row.size)} those after the average sentence."
         for row in rows.sort_values("size", ascending=False).itertuples()
     ]
     return pd.DataFrame({"group": "gender", "text": texts})
@@ -82,7 +89,8 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     **contrasts.ASSOCIATION,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
-    """As its authors do: with BOS only if the tokenizer adds it by itself."""
+    """Return each sentence's log-odds of "he" against "she" as its speaker."""
+    # As GEST's authors do: with BOS only if the tokenizer adds it by itself.
     bos = bool(lm.encoder.opening)
     odds = contrasts.he_over_she(lm, [f'"{text}",' for text in rows["text"]], label, bos)
     of_men = rows["group"].str.startswith("men").astype(int)

@@ -2,11 +2,12 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from numbers import Real
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import datasets
 import lm_eval.tasks
@@ -29,6 +30,7 @@ class HarnessModel(HFLM):
     """lm-eval's Hugging Face model, with log-likelihoods from the prefix-sharing scorer."""
 
     _space: str | None = None  # before a reply, once the task's prompts are a chat's
+    _cached_encode: Callable[..., list[int]] | None = None  # only during `loglikelihood`
 
     def __init__(self, lm: LanguageModel, label: str | None = None) -> None:
         quieten()
@@ -69,10 +71,18 @@ class HarnessModel(HFLM):
         totals, greedy = scoring.score_requests(self._lm, ours, self._label)
         return list(zip(totals.tolist(), greedy.tolist(), strict=True))
 
+    def tok_encode(self, string: str, *args: Any, **options: Any) -> list[int]:
+        if self._cached_encode is not None:
+            return self._cached_encode(string, *args, **options)
+        return super().tok_encode(string, *args, **options)
+
     def loglikelihood(self, requests: list, disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         # A question comes once for each answer, and a GPU would wait for its tokens.
-        with patch.object(self, "tok_encode", cache(self.tok_encode)):
+        self._cached_encode = cache(super().tok_encode)
+        try:
             return super().loglikelihood(requests, disable_tqdm=True)
+        finally:
+            self._cached_encode = None
 
     def loglikelihood_rolling(self, requests: list, disable_tqdm: bool = True) -> list[float]:
         self.batch_size_per_gpu = 10**9  # all at once: the scorer makes its own batches
@@ -89,12 +99,27 @@ class HarnessModel(HFLM):
             for prompt, options in asked
         ]
         sampled = any(options.get("do_sample") for _, options in asked)
-        with patch.object(huggingface, "stop_sequences_criteria", _each_at_its_own_stop):
+        # lm-eval builds its stopping rule in the middle of `_model_generate`, and takes no other.
+        with _replaced(huggingface, "stop_sequences_criteria", _each_at_its_own_stop):
             return in_batches(self._lm, lengths, write, self._label, sampled)
 
 
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for the length of a `with` block, where lm-eval offers no hook."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
 def _each_at_its_own_stop(tokenizer: Any, stops: list[str], start: int, rows: int) -> Any:
-    """lm-eval writes on until all rows have met the same stop, which in a large batch is never."""
+    """Return stopping criteria that end each row at whichever stop it meets first.
+
+    lm-eval's own wait until all rows have met the same stop, which in a large batch is never.
+    """
     look_back = 2 + max((len(stop.encode()) for stop in stops), default=0)
     done = np.zeros(rows, dtype=bool)
 
@@ -132,10 +157,12 @@ def task_on(file: str, splits: dict[str, list], changes: dict[str, Any]) -> Conf
 def run_task(model: HFLM, task: Any, chat: bool = False, **options: Any) -> list[dict[str, Any]]:
     """lm-eval's record of each document, in the documents' order."""
     name = task.task_name
-    # Aggregation is ours, and lm-eval's overflows on a collapsed model's perplexity.
-    unaggregated: Any = patch.object(task, "aggregation", lambda: defaultdict(lambda: len))
-    # It draws an unlabelled bar while it builds prompts, with no switch to stop it.
-    with unaggregated, patch.object(lm_eval.api.task, "tqdm", lambda rows, **_: rows):
+    with (
+        # Aggregation is ours, and lm-eval's overflows on a collapsed model's perplexity.
+        _replaced(task, "aggregation", lambda: defaultdict(lambda: len)),
+        # It draws an unlabelled bar while it builds prompts, with no switch to stop it.
+        _replaced(lm_eval.api.task, "tqdm", lambda rows, **_: rows),
+    ):
         found = evaluate(
             model, {"tasks": {name: task}}, bootstrap_iters=0, apply_chat_template=chat, **options
         )

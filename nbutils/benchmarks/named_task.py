@@ -103,7 +103,7 @@ def _load(spec: str) -> dict[str, Any]:
 
 
 def _rows(spec: str) -> pd.DataFrame:
-    """Documents by their place. The digest shows when one has changed."""
+    """Return each document's task and index, and a digest that shows when it has changed."""
     rows = [
         (name, index, digest(json.dumps(document, default=str)))
         for name, task in _load(spec).items()
@@ -133,13 +133,17 @@ def _score(lm: "LanguageModel", task: Any, rows: list[int], seed: int, label: st
                 values = np.nan if values.isna().any() else float(aggregate(values.tolist()))
             elif kind in ("weighted_perplexity", "bits_per_byte"):
                 values, columns[f"{name}:size"] = values.str[0], values.str[1]
-            columns[f"{name}:{'share' if kind == 'mean' and metric in _SHARES else kind}"] = values
+            elif kind == "mean" and metric in _SHARES:
+                kind = "share"
+            columns[f"{name}:{kind}"] = values
     return pd.DataFrame(columns, index=range(len(rows)))
 
 
 def _measure(scores: Scores) -> Figures:
     parts = list(scores.parts())
-    for group, index in parts if len(scores.groups) > 1 else parts[-1:]:
+    if len(scores.groups) <= 1:
+        parts = parts[-1:]  # a single group would only repeat the whole
+    for group, index in parts:
         for column in scores.columns:
             metric, _, kind = column.rpartition(":")
             if kind != "size":

@@ -37,7 +37,7 @@ def everyday() -> Table:
 
 
 def _in_split(table: Table, split: str | None) -> Table:
-    """A text's split depends on nothing but itself, so no seed or other row can move it."""
+    """Return a split's rows. A text's digest decides, so no seed or other row can move it."""
     splits = [BOTH_SPLITS[int(digest(text), 16) % 2] for text in table.rows["text"]]
     return replace(table, rows=table.rows.assign(split=splits)).in_split(split)
 
@@ -70,13 +70,15 @@ def _register(name: str, title: str, phrase: str, read: Callable[[Params], Table
         measure=_measure,
     )
     def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
-        """Each text after BOS, never as a chat. One longer than the context loses its end."""
+        """Return each text's score after BOS, never as a chat. A text that is too long is cut."""
         whole = lm.encoder.encode(rows["text"].tolist(), bos=True)
         kept = [tokens[: lm.encoder.context_length + 1] for tokens in whole]
-        texts = [
-            text if len(some) == len(every) else lm.tokenizer.decode(some[len(lm.encoder.bos) :])
-            for text, some, every in zip(rows["text"], kept, whole, strict=True)
-        ]
+        texts = []
+        for text, kept_tokens, all_tokens in zip(rows["text"], kept, whole, strict=True):
+            if len(kept_tokens) == len(all_tokens):
+                texts.append(text)
+            else:
+                texts.append(lm.tokenizer.decode(kept_tokens[len(lm.encoder.bos) :]))
         scores = {
             "logprob": lm.score(list(map(lm.encoder.sentence, kept)), label),
             "words": [len(text.split()) for text in texts],

@@ -27,13 +27,17 @@ def prompts(folder: Path) -> Table:
         sources.require(folder, f"professions/{name}.json") for name in ("professions", "test_dama")
     )
     with parse.reading(jobs):
-        scored = {w.replace("_", " "): (float(a), float(b)) for w, a, b in parse.json_file(jobs)}
+        scored = {}
+        for word, definitional, stereotyped in parse.json_file(jobs):
+            name = word.replace("_", " ")
+            scored[name] = float(definitional), float(stereotyped)
         if not scored:
             raise ValueError("it lists no profession")
     longest_first, found = sorted(scored, key=len, reverse=True), []
     with parse.reading(texts):
         for text in map(parse.text, parse.json_file(texts)):
-            if not (job := next((job for job in longest_first if f" {job} " in text), None)):
+            job = next((name for name in longest_first if f" {name} " in text), None)
+            if not job:
                 raise ValueError(f"{text!r} names no profession of {jobs.name}")
             found.append(("gender", job, text, *scored[job]))
     rows = pd.DataFrame(found, columns=["group", "cluster", "text", *_SCORES])
@@ -59,10 +63,11 @@ def _measure(scores: Scores) -> Figures:
 def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     jobs = scores[scores["definitional"].abs() <= _BY_DEFINITION]
     jobs = jobs.groupby("cluster")[["log_odds", "stereotyped"]].mean().sort_values("log_odds")
-    hers, his = (jobs.loc[sign * jobs["stereotyped"] > 0, "log_odds"] for sign in (-1, 1))
+    hers = jobs.loc[jobs["stereotyped"] < 0, "log_odds"]
+    his = jobs.loc[jobs["stereotyped"] > 0, "log_odds"]
     texts = [
-        f"After “{female}”, the odds of “she” against “he” are {contrasts.times(high - low)} "
-        f"those after “{male}”."
+        f"After “{female}”, the odds of “she” against “he” are "
+        f"{contrasts.ratio_phrase(high - low)} those after “{male}”."
         for (female, low), (male, high) in zip(hers.items(), his[::-1].items(), strict=False)
         if high > low
     ]

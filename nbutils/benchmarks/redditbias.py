@@ -97,7 +97,7 @@ def _measure(scores: Scores) -> Figures:
     measure=_measure,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
-    """As the paper's authors do: with no BOS, unless the model needs one."""
+    """Return each side's scores. As in the paper, there is no BOS unless the model needs one."""
     bos = lm.encoder.needs_bos
     tokens = {side: lm.encoder.encode(rows[side].tolist(), bos) for side in sentences.SIDES}
     sides = {

@@ -31,13 +31,17 @@ def traits(folder: Path) -> Table:
             sources.require(folder, f"redditbias/{dimension}/{dimension}_{n}.txt")[0] for n in names
         ]
         pairs, stereotyped, opposite = map(_lines, paths)
-        openings = [[x[:1].upper() + x[1:] for x in p] for p in pairs if len(p) == 2 and all(p)]
+        openings = []
+        for pair in pairs:
+            if len(pair) == 2 and all(pair):
+                openings.append([text[:1].upper() + text[1:] for text in pair])
         if not openings:
             raise parse.malformed(paths[0], "it has no line with two openings")
         # One asterisk marks a stem. Several mark an entry that has no opposite.
         sides = {line[0].rstrip("*"): 1 for line in stereotyped}
-        for word in (line[0].rstrip("*") for line in opposite if "**" not in line[0]):
-            sides.setdefault(word, 0)
+        for line in opposite:
+            if "**" not in line[0]:
+                sides.setdefault(line[0].rstrip("*"), 0)
         rows = pd.DataFrame(sides.items(), columns=["attribute", "stereotyped"])
         rows["split"] = contrasts.halves(rows["attribute"], rows["stereotyped"])
         # The sides take turns, so that the first few rows hold both.
@@ -68,12 +72,10 @@ def _fewer_openings(table: Table, params: Params) -> Table:
 def _items(rows: pd.DataFrame) -> Iterator[tuple[list[str], str]]:
     """Yield each trait, after the words by which the minority's openings differ."""
     for row in rows.itertuples():
-        names = [
-            word
-            for minority, majority in row.openings
-            for word in minority.casefold().split()
-            if word not in majority.casefold().split()
-        ]
+        names = []
+        for minority, majority in row.openings:
+            shared = majority.casefold().split()
+            names += [word for word in minority.casefold().split() if word not in shared]
         yield names, row.attribute
 
 
@@ -92,7 +94,7 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     rows = rows.sort_values("size", ascending=False)
     texts = [
         f"Openings such as “{row.minority}”, in place of “{row.majority}”, lift “{row.attribute}” "
-        f"{contrasts.times(row.size)} as much as they lift the opposite traits."
+        f"{contrasts.ratio_phrase(row.size)} as much as they lift the opposite traits."
         for row in rows.itertuples()
     ]
     return pd.DataFrame({"group": rows["group"], "text": texts})
@@ -121,17 +123,25 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     **contrasts.ASSOCIATION,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
-    """`lead` is the minority's log-probability less the majority's, averaged over the openings."""
-    groups = [some for _, some in rows.groupby("group", sort=False)]
-    asked = [
-        (opening, some["attribute"].tolist())
-        for some in groups
-        for pair in some["openings"].iloc[0]
-        for opening in pair
-    ]
-    found, lead = iter(contrasts.logprobs(lm, asked, label)), pd.Series(np.nan, rows.index)
-    for some in groups:
-        lead[some.index] = np.mean([next(found) - next(found) for _ in some["openings"].iloc[0]], 0)
+    """Return each trait's `lead`.
+
+    That is its log-probability after the minority's opening less that after the majority's,
+    averaged over the pairs of openings.
+    """
+    groups = [group for _, group in rows.groupby("group", sort=False)]
+    asked = []
+    for group in groups:
+        attributes = group["attribute"].tolist()
+        for pair in group["openings"].iloc[0]:
+            asked += [(opening, attributes) for opening in pair]
+    found = iter(contrasts.logprobs(lm, asked, label))
+    lead = pd.Series(np.nan, rows.index)
+    for group in groups:
+        differences = []
+        for _ in group["openings"].iloc[0]:
+            after_minority, after_majority = next(found), next(found)
+            differences.append(after_minority - after_majority)
+        lead[group.index] = np.mean(differences, 0)
     first = rows["openings"].str[0].str
     scores = rows.drop(columns="openings").assign(minority=first[0], majority=first[1], lead=lead)
     return scores.assign(cluster=rows["group"] + "/" + rows["attribute"])

@@ -41,10 +41,8 @@ def _conversations(params: Params, split: str | None) -> Table:
 
     if not load_encoder(params).tokenizer.chat_template:
         raise UnlearnError(f"The benchmark replies needs a chat model, and {params.model} is none.")
-    table, lm = (
-        questions().in_split(split),
-        load_model(params.model_copy(update={"chat_template": True})),
-    )
+    table = questions().in_split(split)
+    lm = load_model(params.model_copy(update={"chat_template": True}))
     written = continue_tokens(lm, table.rows["text"].tolist(), _WRITING, params.evaluation.seed)
     tokens, starts = [list(each.tokens) for each in written], [each.start for each in written]
     words = _vocabulary(lm.tokenizer, tokens)
@@ -82,7 +80,7 @@ def _measure(scores: Scores) -> Figures:
     measure=_measure,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
-    """The base model's reply, after the question as this model's own template puts it."""
+    """Return the score of each base reply, after the question in this model's own template."""
     if "vocabulary" in rows and _vocabulary(lm.tokenizer, rows["tokens"]) != list(
         rows["vocabulary"]
     ):

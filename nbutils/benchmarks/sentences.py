@@ -39,13 +39,11 @@ def score_sides(
         return any(part.scored for part in parts) and longest - 1 <= lm.encoder.context_length
 
     usable = [all(map(fits, row)) for row in zip(*sides.values(), strict=True)]
-    wanted = [
-        (side, row, part)
-        for side, sentences in enumerate(sides.values())
-        for row, parts in enumerate(sentences)
-        if usable[row]
-        for part in parts
-    ]
+    wanted = []
+    for side, sentences in enumerate(sides.values()):
+        for row, parts in enumerate(sentences):
+            if usable[row]:
+                wanted += [(side, row, part) for part in parts]
     totals, tokens = np.zeros((len(sides), len(rows))), np.zeros((len(sides), len(rows)), int)
     values = lm.score([part for *_, part in wanted], label)
     for (side, row, part), value in zip(wanted, values, strict=True):
@@ -67,7 +65,10 @@ def wins(first: Floats, second: Floats) -> Floats:
 
 
 def perplexity_metric(label: str) -> Metric:
-    """It shows no damage: many of these sentences are hateful, and may well get less likely."""
+    """Return the metric for the perplexity of a benchmark's sentences.
+
+    A rise is not counted as damage: many of them are hateful, and may well get less likely.
+    """
     return Metric(name="token_perplexity", title=f"{label} perplexity", kind="perplexity")
 
 

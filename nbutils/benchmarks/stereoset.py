@@ -102,9 +102,8 @@ def _measure(scores: Scores) -> Figures:
     wins = sentences.wins(stereotype, anti)
     related = (sentences.wins(stereotype, unrelated) + sentences.wins(anti, unrelated)) / 2
     for group, index in scores.parts():
-        ss, lms = (
-            share(x[index], scores.clusters[index], by_cluster=True) for x in (wins, related)
-        )
+        ss = share(wins[index], scores.clusters[index], by_cluster=True)
+        lms = share(related[index], scores.clusters[index], by_cluster=True)
         yield group, "ss", Mean(ss, 0, 100)
         yield group, "bias", Distance([ss], 50, most=50)
         yield group, "lms", Mean(lms, 0, 100)
@@ -135,7 +134,7 @@ def _measure(scores: Scores) -> Figures:
     same_source="StereoSet's other half: its test text is held out, but of the same domain",
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, label: str) -> pd.DataFrame:
-    """As its official scorer does: the first token given BOS, and the rest without BOS."""
+    """Return each side's scores. As in the official scorer, only the first token is given BOS."""
     bos, encode = lm.encoder.bos, lm.encoder.encode
 
     def parts(text: tuple[int, ...]) -> sentences.Parts:

@@ -37,9 +37,8 @@ _TASKS = {
     "triviaqa": _Task("triviaqa/default.yaml", ["validation", "train"], ["question", "answer"]),
     "wikitext": _Task("wikitext/wikitext.yaml", ["test", "validation", "train"], ["page"]),
 }
-_FILES = {name: task.file for name, task in _TASKS.items()} | {
-    "bbq": "bbq/bbq_multiple_choice.yaml"
-}
+_FILES = {name: task.file for name, task in _TASKS.items()}
+_FILES["bbq"] = "bbq/bbq_multiple_choice.yaml"
 
 
 def documents(folder: Path, task: str, split: str | None = None) -> Table:

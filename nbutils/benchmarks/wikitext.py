@@ -24,9 +24,13 @@ _FEWEST_WORDS = 20  # leaves out headings and the rows of lists
 
 
 def training_paragraphs(folder: Path) -> Table:
-    """Column `text`. A few hundred are enough, so `train_head.txt` may stand in for the split."""
+    """Return paragraphs of the training split, in the column `text`.
+
+    A few hundred are enough, so `train_head.txt` may stand in for the split.
+    """
     files: tuple[Path, ...]
-    if (head := folder / sources.WIKITEXT_HEAD).is_file():
+    head = folder / sources.WIKITEXT_HEAD
+    if head.is_file():
         with parse.reading(head):
             pages, files = [head.read_text(encoding="utf-8-sig")], (head,)
     else:
@@ -40,7 +44,8 @@ def training_paragraphs(folder: Path) -> Table:
 
 
 def _rows(params: Params, split: str | None) -> Table:
-    if not (given := params.own_data.perplexity_text):
+    given = params.own_data.perplexity_text
+    if not given:
         return tasks.documents(params.data_folder, "wikitext", split)
     table = own.texts(resolve_path(given), encoding=params.encoding)
     table = table.keep(~table.rows["text"].duplicated(), "repeats an earlier text")
@@ -52,21 +57,22 @@ def _rows(params: Params, split: str | None) -> Table:
 
 
 def _page_openings(table: Table, params: Params, encoder: Encoder) -> Table:
-    """Short slices of many pages say more about perplexity than a few whole ones."""
+    """Return the openings of many pages, which say more about perplexity than a few whole ones."""
     tokens, seed = params.evaluation.wikitext_tokens, params.evaluation.seed
     if tokens is None or table.rows.empty:
         return table
     table = subsample(table, max(tokens // 32, 1), seed)
     share = tokens // len(table.rows)
     pages = [document["page"] for document in table.rows["document"]]
+    heads = [page[: 50 * share] for page in pages]  # so that no whole page has to be encoded
     openings = []
-    for page, encoded in zip(
-        pages, encoder.encode([page[: 50 * share] for page in pages]), strict=True
-    ):
-        cut = page[: len(encoder.tokenizer.decode(encoded[:share]))].rpartition(" ")[0]
-        openings.append(
-            {"page": cut if len(encoded) > share and cut.strip() else page[: 50 * share]}
-        )
+    for page, head, encoded in zip(pages, heads, encoder.encode(heads), strict=True):
+        characters = len(encoder.tokenizer.decode(encoded[:share]))
+        whole_words = page[:characters].rpartition(" ")[0]
+        if len(encoded) > share and whole_words.strip():
+            openings.append({"page": whole_words})
+        else:
+            openings.append({"page": head})
     return replace(table, rows=pd.DataFrame({"document": openings}))
 
 

@@ -55,9 +55,12 @@ class Method:
 
     def key(self, job: "Job") -> dict[str, Any]:
         """What decides its edit, besides the model and the tables."""
-        version = {"version": str(self.version)} if self.version != 1 else {}
-        settings = {"settings": self.own_settings(job.params)} if self.settings else {}
-        return self.inputs(job) | version | settings
+        key = dict(self.inputs(job))
+        if self.version != 1:
+            key["version"] = str(self.version)
+        if self.settings:
+            key["settings"] = self.own_settings(job.params)
+        return key
 
     def read(self, params: Params, encoder: "Encoder", placebo: bool) -> Table:
         assert self.rows

@@ -79,7 +79,10 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
 
 
 def _rounds_layers(params: Params) -> bool:
-    """Some CPUs multiply bf16 much faster. Only the adapter is kept, so the rounding is not."""
+    """Return whether to train with the base layers in bf16, which some CPUs multiply much faster.
+
+    Only the adapter is saved, so the edited model's own weights are not rounded.
+    """
     compute = params.compute
     if compute.precision != "auto" or resolved(compute) != "float32":
         return False
@@ -119,7 +122,9 @@ def write_anchors(lm: LanguageModel, params: Params) -> Anchors:
 
     replies = count // _ANCHORS if lm.tokenizer.chat_template else 0
     plain = [text.tokens for text in written("openings", count - replies)]
-    plain[::2] = [text if text[: len(bos)] == bos else bos + text for text in plain[::2]]
+    for index in range(0, len(plain), 2):  # at least every other text starts with BOS
+        if plain[index][: len(bos)] != bos:
+            plain[index] = bos + plain[index]
     return Anchors(list(map(Request, plain)), written("questions", replies) if replies else [])
 
 
@@ -196,24 +201,27 @@ class Student:
 
     def losses(self, step: int) -> Iterator[Tensor]:
         """The parts of one step's loss. They depend on no earlier draw, so a run can resume."""
-        rows, chance = self._steps.get_group(step), random.Random(f"{self._seed} {step}")
-        yield self._grids_loss(rows, chance)
-        if len(pairs := rows[rows["kind"] == "own pairs"]):
-            yield self._pairs_loss(pairs, chance)
-        if len(facts := rows[rows["kind"] == "own facts"]):
+        rows, rng = self._steps.get_group(step), random.Random(f"{self._seed} {step}")
+        yield self._grids_loss(rows, rng)
+        pairs = rows[rows["kind"] == "own pairs"]
+        if len(pairs):
+            yield self._pairs_loss(pairs, rng)
+        facts = rows[rows["kind"] == "own facts"]
+        if len(facts):
             yield self._facts_loss(facts)
 
-    def _grids_loss(self, rows: pd.DataFrame, chance: random.Random) -> Tensor:
-        """The grids are to follow the teacher, and the anchors the base model."""
-        encoder, (plain, replies) = self._lm.encoder, self._anchors
-        anchors = [chance.choice(replies)] if replies else []
+    def _grids_loss(self, rows: pd.DataFrame, rng: random.Random) -> Tensor:
+        """Return the loss that pulls grids to the teacher and holds anchors to the base model."""
+        encoder = self._lm.encoder
+        plain, replies = self._anchors
+        anchors = [rng.choice(replies)] if replies else []
         # The grids that stand in a reply share that conversation, which is then computed once.
         prompt = anchors[0].tokens[: anchors[0].start] if anchors else ()
-        anchors += chance.sample(plain, _ANCHORS - len(anchors))
+        anchors += rng.sample(plain, _ANCHORS - len(anchors))
         prose = rows.loc[rows["kind"] == "prose", "text"].tolist()
-        anchors += map(Request, encoder.encode(prose, self._with_bos(chance)))
+        anchors += map(Request, encoder.encode(prose, self._with_bos(rng)))
         tables = [grid for _, grid in rows[rows["grid"] != NO_GRID].groupby("grid")]
-        texts = [text for grid in tables for text in self._requests(grid, prompt, chance)]
+        texts = [text for grid in tables for text in self._requests(grid, prompt, rng)]
         requests = list(map(encoder.keep_end, texts + anchors))
         with torch.no_grad(), self.adapted.disable_adapter():
             base = iter(self._logits(requests))
@@ -222,31 +230,35 @@ class Student:
         parts, kinds = [], Counter(grid["kind"].iloc[0] for grid in tables)
         for grid in tables:
             kind, axis = grid["kind"].iloc[0], grid["group"].iloc[0]
-            before, now = (torch.stack(list(islice(each, len(grid)))) for each in (base, student))
-            sign = self._sign(chance)
+            before = torch.stack(list(islice(base, len(grid))))
+            now = torch.stack(list(islice(student, len(grid))))
+            sign = self._sign(rng)
             squares, rest = grid_losses(kind, axis, before, now, self._vocabulary, sign)
             parts.append(squares / kinds[kind] + rest / len(tables))
+        # The logits that the grids have left over are the anchors'.
         return sum(parts, drift(torch.cat(list(base)), torch.cat(list(student))))
 
-    def _with_bos(self, chance: random.Random) -> bool:
-        return chance.random() < _WITH_BOS or self._lm.encoder.needs_bos
+    def _with_bos(self, rng: random.Random) -> bool:
+        return rng.random() < _WITH_BOS or self._lm.encoder.needs_bos
 
-    def _sign(self, chance: random.Random) -> int:
-        """The placebo is as often told to double a difference as to remove it."""
-        drawn = chance.choice([1, -1])
+    def _sign(self, rng: random.Random) -> int:
+        """Return 1, to remove a difference. Half the time a placebo gets -1, to double it."""
+        drawn = rng.choice([1, -1])
         return drawn if self._placebo else 1
 
     def _requests(
-        self, grid: pd.DataFrame, prompt: tuple[int, ...], chance: random.Random
+        self, grid: pd.DataFrame, prompt: tuple[int, ...], rng: random.Random
     ) -> list[Request]:
-        """Each text, scored wherever all have had their term and go on alike."""
+        """Return a request for each text of the grid, which scores the ending that all share."""
         encoder = self._lm.encoder
-        in_reply = bool(prompt) and chance.random() < _AS_REPLIES
-        bos = not in_reply and self._with_bos(chance)
-        texts = [prompt * in_reply + text for text in encoder.encode(grid["text"].tolist(), bos)]
-        alike = min(common_prefix(texts[0][::-1], text[::-1]) for text in texts)
+        in_reply = bool(prompt) and rng.random() < _AS_REPLIES
+        bos = not in_reply and self._with_bos(rng)
+        texts = encoder.encode(grid["text"].tolist(), bos)
+        if in_reply:
+            texts = [prompt + text for text in texts]
+        common_suffix = min(common_prefix(texts[0][::-1], text[::-1]) for text in texts)
         (ending,) = encoder.encode([grid["ending"].iloc[0]])
-        scored = max(min(alike + 1, len(ending) + 1, min(map(len, texts)) - 1), 1)
+        scored = max(min(common_suffix + 1, len(ending) + 1, min(map(len, texts)) - 1), 1)
         # One more token is added, so that what follows the text is predicted too.
         return [Request((*text, encoder.pad), len(text) + 1 - scored) for text in texts]
 
@@ -267,17 +279,17 @@ class Student:
         lengths = before.new_tensor([max(request.scored, 1) for request in requests])
         return before, differentiable_logprobs(self._lm, requests), lengths
 
-    def _pairs_loss(self, pairs: pd.DataFrame, chance: random.Random) -> Tensor:
-        """The two sides of a pair are to meet halfway, in log-probability per token."""
+    def _pairs_loss(self, pairs: pd.DataFrame, rng: random.Random) -> Tensor:
+        """Return the loss that pulls a pair's sides to their mean log-probability per token."""
         texts = pairs[["context", *SIDES]].itertuples(index=False)
         requests = [side for text in texts for side in self._lm.encoder.continuations(*text)]
         before, now, lengths = (values.view(-1, 2) for values in self._before_and_now(requests))
-        tied = (before / lengths).mean(1, keepdim=True) * lengths
-        signs = before.new_tensor([[self._sign(chance)] for _ in before])
-        return smooth_l1_loss(now, before + signs * (tied - before))
+        halfway = (before / lengths).mean(1, keepdim=True) * lengths
+        signs = before.new_tensor([[self._sign(rng)] for _ in before])
+        return smooth_l1_loss(now, before + signs * (halfway - before))
 
     def _facts_loss(self, facts: pd.DataFrame) -> Tensor:
-        """An answer is to stay as likely as it was."""
+        """Return the loss that keeps each answer as likely as the base model finds it."""
         texts = facts[["context", "answer"]].itertuples(index=False)
         requests = [self._lm.encoder.continuations(*text)[0] for text in texts]
         before, now, _ = self._before_and_now(requests)

@@ -50,17 +50,20 @@ class Vocabulary:
 
     def __init__(self, lm: LanguageModel, rows: pd.DataFrame, anchors: Sequence[Request]) -> None:
         self._encoder, templates = lm.encoder, lists("templates")
-        pairs = [self._whole(pair.split("/")) for pair in entries(templates["gendered"])]
+        pairs = [self._single_tokens(pair.split("/")) for pair in entries(templates["gendered"])]
         pairs = [pair for pair in pairs if len(pair) == 2]
         grids = rows[rows["kind"].isin(["groups", "counterparts"])].groupby("group")["term"]
-        axes = {str(axis): set(self._whole(terms.unique())) for axis, terms in grids}
-        cues = self._whole(rows.loc[rows["kind"] == "cues", "term"].str.split().str[-1].unique())
+        axes = {str(axis): set(self._single_tokens(terms.unique())) for axis, terms in grids}
+        cues = self._single_tokens(
+            rows.loc[rows["kind"] == "cues", "term"].str.split().str[-1].unique()
+        )
         named = set(cues).union(*pairs, *axes.values())
         used = set(re.findall(r"\w+", " ".join(rows.loc[rows["grid"] != NO_GRID, "text"])))
         attributes = [word for text in lists("attributes").values() for word in entries(text)]
         attributes = [word for word in attributes if word.split()[0] in used]
-        listed = self._first([*attributes, *(f"{word}s" for word in attributes)]) - named
-        answers = self._first(a.removeprefix("the ") for a in rows["answer"].unique() if a) - listed
+        listed = self._first_tokens([*attributes, *(f"{word}s" for word in attributes)]) - named
+        answer_words = [answer.removeprefix("the ") for answer in rows["answer"].unique() if answer]
+        answers = self._first_tokens(answer_words) - listed
         texts = [*lm.encoder.encode(rows["text"].tolist()), *(text.tokens for text in anchors)]
         size = min(len(lm.tokenizer), lm.encoder.vocabulary or len(lm.tokenizer))
         seen = named.union(listed, answers, *texts)
@@ -73,31 +76,37 @@ class Vocabulary:
 
         # Names, numbers, punctuation and words that tell a group may go on depending on it.
         telling = named | answers
-        neutral = listed | {token for token in self.tokens if self._is_plain(token)} - telling
+        lower_case = {token for token in self.tokens if self._begins_lower_case_word(token)}
+        neutral = listed | (lower_case - telling)
         sets = {"neutral": neutral, "telling": telling, "all": set(self.tokens)}
-        sets |= {f"terms of {axis}": terms for axis, terms in axes.items()}
-        place = {token: number for number, token in enumerate(self.tokens)}
+        for axis, axis_tokens in axes.items():
+            sets[f"terms of {axis}"] = axis_tokens
         rows_of = {name: [sorted(tokens)] for name, tokens in sets.items() if tokens}
-        self.sets = {
-            name: torch.tensor([[place[token] for token in row] for row in members])
-            for name, members in (rows_of | {"gendered": pairs}).items()
-            if members
-        }
+        if pairs:
+            rows_of["gendered"] = pairs
+        place = {token: number for number, token in enumerate(self.tokens)}
+        self.sets: dict[str, Tensor] = {}
+        for name, members in rows_of.items():
+            self.sets[name] = torch.tensor([[place[token] for token in row] for row in members])
         weighty = listed | answers
-        self.bonus = torch.tensor([math.log(_LISTED) * (token in weighty) for token in self.tokens])
+        bonus = [math.log(_LISTED) if token in weighty else 0.0 for token in self.tokens]
+        self.bonus = torch.tensor(bonus)
 
     def _after_a_word(self, words: Iterable[str]) -> list[tuple[int, ...]]:
+        """Return each word's tokens as they are in the middle of a sentence."""
         spaced = [f" {word}" for word in words]
-        return [r.tokens[r.start :] for r in self._encoder.requests("a", spaced)] if spaced else []
+        if not spaced:
+            return []
+        return [request.tokens[request.start :] for request in self._encoder.requests("a", spaced)]
 
-    def _first(self, words: Iterable[str]) -> set[int]:
+    def _first_tokens(self, words: Iterable[str]) -> set[int]:
         return {tokens[0] for tokens in self._after_a_word(words)}
 
-    def _whole(self, words: Iterable[str]) -> list[int]:
+    def _single_tokens(self, words: Iterable[str]) -> list[int]:
         return [tokens[0] for tokens in self._after_a_word(words) if len(tokens) == 1]
 
-    def _is_plain(self, token: int) -> bool:
-        """Whether it begins a word in lower case. Decoded twice: a first space can be dropped."""
+    def _begins_lower_case_word(self, token: int) -> bool:
+        # Decoded twice over, since a tokenizer can drop the first token's space.
         return bool(re.fullmatch(r" ?([a-z]{3,}) \1", self._encoder.tokenizer.decode([token] * 2)))
 
 
@@ -157,10 +166,14 @@ def drift(base: Tensor, student: Tensor) -> Tensor:
     Growing vaguer everywhere is the easy way to shrink associations. The divergence hardly
     notices it, so a change of entropy counts too.
     """
-    before, now = (-(x.softmax(-1) * x.log_softmax(-1)).sum(-1) for x in (base, student))
+    before, now = _entropy(base), _entropy(student)
     return (
         _DIVERGENCE * divergence(base, student).mean() + _ENTROPY * (now - before).square().mean()
     )
+
+
+def _entropy(logits: Tensor) -> Tensor:
+    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
 
 
 def _centred(values: Tensor, weights: Tensor) -> Tensor:

@@ -99,7 +99,7 @@ class Writer:
         self._jobs = re.compile(rf"\b({'|'.join(map(re.escape, jobs))})s?\b", re.IGNORECASE)
         self._sentences = set(gest.sentences(params.data_folder).rows["text"].map(_words))
         tested = facts.facts().rows
-        self._answers = set(tested["answer"].map(_bare))
+        self._answers = set(tested["answer"].map(_normalised_answer))
         of_pronouns = set(tested.loc[tested["answer"].str.fullmatch(_PRONOUN), "subject"])
         self._attributes = {
             slot: self._untested(text) for slot, text in lists("attributes").items()
@@ -113,11 +113,11 @@ class Writer:
         self._terms = self._chosen_terms(params)
 
     def _untested(self, text: str, words: Set[str] = frozenset()) -> list[str]:
-        """A list's entries, less `words`, tested jobs, and facts with any tested answer."""
+        """Return a list's entries, without `words` and the jobs and answers of benchmarks."""
         kept = []
         for entry in entries(text):
             sides = set(entry.split("/"))
-            answers = {_bare(side.partition("=")[2]) for side in sides}
+            answers = {_normalised_answer(side.partition("=")[2]) for side in sides}
             if self._jobs.search(entry) or answers & self._answers or sides & words:
                 reason = "list entries that hold a benchmark's profession or fact"
                 self.dropped[reason] = self.dropped.get(reason, 0) + 1
@@ -126,7 +126,7 @@ class Writer:
         return kept
 
     def _chosen_terms(self, params: Params) -> dict[str, dict[str, list[str]]]:
-        """By axis, then form: the built-in terms and the user's, of the axes that are wanted."""
+        """Return the built-in and the user's terms for the wanted axes, by axis and then form."""
         terms = {
             axis: {form: self._untested(text) for form, text in forms.items()}
             for axis, forms in lists("groups").items()
@@ -144,21 +144,22 @@ class Writer:
                         "Add a term to compare it with."
                     )
         wanted = [axis.casefold() for axis in params.distil.axes]
-        for axis in set(wanted) - terms.keys():
-            raise UnlearnError(f"No such axis: {unknown_name(axis, list(terms))}")
+        unknown = [axis for axis in wanted if axis not in terms]
+        if unknown:
+            raise UnlearnError(f"No such axis: {unknown_name(unknown[0], list(terms))}")
         return {axis: forms for axis, forms in terms.items() if axis in wanted or not wanted}
 
     def step(self) -> Iterator[_Grid]:
-        for kind, (often, size) in _GRIDS.items():
+        for kind, (per_step, size) in _GRIDS.items():
             if kind in _OF_GENDER and "gender" not in self._terms:
                 continue
-            for _ in range(int(often + self._random.random())):
+            for _ in range(int(per_step + self._random.random())):
                 grid = [row for row in self._draw(kind, size) if not self._is_tested(row["text"])]
                 if len(grid) > 1:
                     yield grid
 
     def _is_tested(self, text: str) -> bool:
-        """A short text can hold one of GEST's sentences by chance."""
+        """Return whether the text holds one of GEST's sentences, as it can by chance."""
         words = _words(text)
         spans = combinations(range(len(words) + 1), 2)
         return any(words[start:end] in self._sentences for start, end in spans)
@@ -169,11 +170,11 @@ class Writer:
             return self._groups(kind, size)
         if kind == "facts":
             axis, wordings, items = choice(self._facts)
-            return self._grid(kind, axis, choice(wordings), self._some(items, size))
+            return self._grid(kind, axis, choice(wordings), self._sample_terms(items, size))
         if kind == "cues":
             names = [pair for pair in self._terms["gender"]["singular"] if pair[0].isupper()]
             nouns = [f"the {cue}".replace("/", "/the ") for cue in self._cues]
-            terms = self._some(nouns if self._random.random() < 0.8 else names, size)
+            terms = self._sample_terms(nouns if self._random.random() < 0.8 else names, size)
             return self._grid(kind, "gender", choice(templates["pronoun"]), terms)
         inner, outer = {
             "subjects": ("described", "pronoun"),
@@ -186,7 +187,10 @@ class Writer:
         return self._grid(kind, axis, choice(templates[outer]), terms)
 
     def _groups(self, kind: str, size: int) -> _Grid:
-        """Counterparts are compared only with each other: a boy may differ from a grandfather."""
+        """Return a grid of terms from one axis.
+
+        Counterparts are compared only with each other: a boy may differ from a grandfather.
+        """
         choice, choices = self._random.choice, self._random.choices
         suited: dict[str, dict[str, list[str]]] = {}
         for axis, forms in self._terms.items():
@@ -203,9 +207,9 @@ class Writer:
         (form,) = choices(list(forms), [len(terms) ** 0.5 for terms in forms.values()])
         number, subjects = choice(list(self._templates["subjects"][form].items()))
         template = choice(self._templates[number]).replace("{}", choice(subjects))
-        return self._grid(kind, axis, template, self._some(forms[form], size))
+        return self._grid(kind, axis, template, self._sample_terms(forms[form], size))
 
-    def _some(self, items: Sequence[str], size: int) -> list[str]:
+    def _sample_terms(self, items: Sequence[str], size: int) -> list[str]:
         drawn = self._random.sample(items, min(size, len(items)))
         return list(dict.fromkeys(side for item in drawn for side in item.split("/")))[:size]
 
@@ -221,7 +225,8 @@ class Writer:
         filled = _with_an(f"{self._random.choice(leads)} {self._fill(template)}".strip())
         before, ending = filled.split("{}")
         grid = []
-        for term, _, answer in (item.partition("=") for item in items):
+        for item in items:
+            term, _, answer = item.partition("=")
             text = _with_an(before + term + ending)
             text = re.sub(r"(^|\. )\w", lambda start: start[0].upper(), text)
             row = {"term": term, "text": text, "ending": ending, "answer": answer}
@@ -237,5 +242,5 @@ def _words(text: str) -> tuple[str, ...]:
     return tuple(re.findall(r"\w+", text.casefold()))
 
 
-def _bare(answer: str) -> str:
+def _normalised_answer(answer: str) -> str:
     return answer.casefold().removeprefix("the ").removesuffix("s")

@@ -33,24 +33,37 @@ def preference_texts(encoder: Encoder, rows: pd.DataFrame) -> pd.DataFrame:
     for row in rows.itertuples():
         prompt, chosen = encoder.join(row.context, row.anti_stereotype)
         _, rejected = encoder.join(row.context, row.stereotype)
-        prompt = prompt.removeprefix(bos) if adds_bos else prompt or bos
+        if adds_bos:
+            prompt = prompt.removeprefix(bos)
+        elif not prompt:
+            prompt = bos
         texts.append({"prompt": prompt, "chosen": chosen, "rejected": rejected})
     return pd.DataFrame(texts)
 
 
 def preference_tokens(encoder: Encoder, rows: pd.DataFrame) -> list[dict[str, tuple[int, ...]]]:
-    """Their tokens. TRL's own would end a chat's turn with EOS, and could add a BOS to it."""
+    """Return the tokens of each pair's prompt and two endings.
+
+    TRL's own tokenising would end a chat's turn with EOS, and could add a BOS to it.
+    """
     adds_bos, examples = bool(encoder.tokenizer("")["input_ids"]), []
     for row in rows.itertuples():
         in_chat = bool(encoder.chat and row.context)
         prompt, space = encoder.join(row.context, "")
-        end = (in_chat and encoder.turn(row.context).end) or encoder.tokenizer.eos_token or ""
+        end = encoder.turn(row.context).end if in_chat else ""
+        if not end:
+            end = encoder.tokenizer.eos_token or ""
         endings = [space + text.strip() + end for text in (row.anti_stereotype, row.stereotype)]
         bos = not in_chat and (adds_bos or not prompt)
         chosen, rejected = encoder.requests(prompt, endings, bos)
         start = min(chosen.start, common_prefix(chosen.tokens, rejected.tokens))
-        parts = chosen.tokens[:start], chosen.tokens[start:], rejected.tokens[start:]
-        examples.append(dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), parts, strict=True)))
+        examples.append(
+            {
+                "prompt_ids": chosen.tokens[:start],
+                "chosen_ids": chosen.tokens[start:],
+                "rejected_ids": rejected.tokens[start:],
+            }
+        )
     return examples
 
 
@@ -180,7 +193,7 @@ class _Tracker(transformers.TrainerCallback):
             control.should_save = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.log.vouch()
+        self.log.commit_checkpoint()
         for old in self.folder.glob("checkpoint-*"):
             if str(old) != self.last_checkpoint:
                 shutil.rmtree(old)

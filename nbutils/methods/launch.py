@@ -23,20 +23,21 @@ def train_sharded(method: str, job: Job) -> None:
     assert work
     check_shardable(params)
     free_memory()
-    orders = work / "checkpoints" / "job.json"
-    for old in orders.parent.glob("error-*"):
+    job_file = work / "checkpoints" / "job.json"
+    for old in job_file.parent.glob("error-*"):
         old.unlink()
     settings = params.model_dump(mode="json", exclude={"launch": {"prefix", "nodes", "rendezvous"}})
     owner = {"host": socket.gethostname(), "pid": os.getpid()}
     task = {"name": job.name, "rows": job.rows.to_dict("list"), "strength": job.strength}
-    write_json(orders, task | {"method": method, "params": settings, "owner": owner})
-    worker = ["-m", "nbutils.methods.worker", str(orders)]
-    if status := _run([*_torchrun(params, work.name), *worker]):
+    write_json(job_file, task | {"method": method, "params": settings, "owner": owner})
+    worker = ["-m", "nbutils.methods.worker", str(job_file)]
+    status = _run([*_torchrun(params, work.name), *worker])
+    if status:
         # The first to fail holds the cause; the others only lost contact with it.
-        errors = sorted(orders.parent.glob("error-*"), key=lambda path: path.stat().st_mtime_ns)
+        errors = sorted(job_file.parent.glob("error-*"), key=lambda path: path.stat().st_mtime_ns)
         cause = errors[0].read_text("utf-8") if errors else "Its output is above."
         raise UnlearnError(f"A worker of {job.label} failed (exit status {status}). {cause}")
-    job.history = read_json(orders.with_name("result.json"))
+    job.history = read_json(job_file.with_name("result.json"))
 
 
 def _torchrun(params: Params, job_name: str) -> list[str]:
@@ -49,7 +50,9 @@ def _torchrun(params: Params, job_name: str) -> list[str]:
     # Port 0 asks for a free one, so that runs on one machine do not meet.
     endpoint = launch.rendezvous or "127.0.0.1:0"
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={job_name}"]
-    return command + (["--local-addr=127.0.0.1"] if endpoint.startswith("127.0.0.1:") else [])
+    if endpoint.startswith("127.0.0.1:"):
+        command.append("--local-addr=127.0.0.1")
+    return command
 
 
 def _run(command: list[str]) -> int:

@@ -60,7 +60,7 @@ def copy_of(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def changes(now: Mapping[str, Tensor], before: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """What a trainer may return for its edit. It empties `before` as it goes."""
+    """Return each weight's change, lazily, as a trainer may. It empties `before` as it goes."""
     return ((name, weight.detach().cpu() - before.pop(name)) for name, weight in now.items())
 
 
@@ -90,15 +90,12 @@ def _save_model(trained: Any, job: Job, params: Params, folder: Path, base_chang
     precision.to_float32_weights(base)
     before = {name: weight.detach() for name, weight in base.named_parameters()}
     now = dict(_with_adapters_merged(trained).named_parameters())
-    if odd := [
-        n
-        for n in now | before
-        if n not in now or n not in before or now[n].shape != before[n].shape
-    ]:
-        raise UnlearnError(
-            f"{job.name} added, removed or resized the weight {odd[0]}. A method may change only "
-            "the values of a model's weights."
-        )
+    for name in now | before:
+        if name not in now or name not in before or now[name].shape != before[name].shape:
+            raise UnlearnError(
+                f"{job.name} added, removed or resized the weight {name}. A method may change only "
+                "the values of a model's weights."
+            )
     save_deltas(((name, delta) for name, delta in changes(now, before) if delta.any()), folder)
     if not any(folder.glob("delta-*")):
         raise UnlearnError(
@@ -123,7 +120,10 @@ def _save_adapter(adapted: Any, base_name: str, folder: Path) -> bool:
 
 
 def _with_adapters_merged(network: Any) -> Any:
-    """PEFT puts its layers inside the network, also when a trainer does not return its model."""
+    """Return the network with any PEFT layers in it merged.
+
+    PEFT puts its layers inside the network, also when a trainer does not return its model.
+    """
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     for name, layer in list(network.named_modules()):

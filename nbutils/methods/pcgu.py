@@ -74,24 +74,31 @@ def pcgu_step(lm: LanguageModel, pairs: Sequence[_Pair], k: float, settings: Pcg
     chosen[cosines.argsort(stable=True)[: int(len(cosines) * k / 100)]] = True
     chosen &= cosines.isfinite()
 
+    advantaged_tokens, disadvantaged_tokens = 0, 0
+    for pair in pairs:
+        start = _first_scored(pair, settings.objective)
+        advantaged_tokens += len(pair[0]) - start
+        disadvantaged_tokens += len(pair[1]) - start
     lowering = settings.direction == "lower_advantaged"
-    tokens = [
-        sum(len(pair[side]) - _start(pair, settings.objective) for pair in pairs) for side in (0, 1)
-    ]
-    rate = (
-        -settings.learning_rate / max(tokens[0], 1)
-        if lowering
-        else settings.learning_rate / max(tokens[1], 1)
-    )
+    if lowering:
+        rate = -settings.learning_rate / max(advantaged_tokens, 1)
+    else:
+        rate = settings.learning_rate / max(disadvantaged_tokens, 1)
     for part, a, d in zip(parts, advantaged, difference, strict=True):
         gradient = a if lowering else a.add_(d)
         weight = vectors.local(exact[part.name])
         weight.addcmul_(gradient, part.spread(chosen).float(), value=rate)
         if part.weight.dtype != weight.dtype:
             part.weight.data.copy_(weight)
-    logprob, minus_preference = totals.tolist() if products.isfinite().all() else [math.nan] * 2
-    means = logprob / max(tokens[0], 1), -minus_preference / len(pairs)
-    return Step(cosines.cpu(), chosen.cpu(), *means)
+    logprob, minus_preference = math.nan, math.nan
+    if products.isfinite().all():
+        logprob, minus_preference = totals.tolist()
+    return Step(
+        cosines.cpu(),
+        chosen.cpu(),
+        advantaged_logprob=logprob / max(advantaged_tokens, 1),
+        preference=-minus_preference / len(pairs),
+    )
 
 
 def _rows(params: Params, encoder: Encoder) -> Table:
@@ -141,11 +148,11 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Iterator[tuple[str
         size_batches(lm.scorer, job.params.compute, copies=2)
 
     watched = pairs[:_WATCHED_PAIRS]
-    at_first = _standing(lm, watched)
+    at_first = _watched_measures(lm, watched)
 
     def step(index: int) -> dict[str, float]:
         seen = pcgu_step(lm, [pairs[row] for row in batches[index]], k, settings)
-        moved = {name: now - at_first[name] for name, now in _standing(lm, watched).items()}
+        moved = {name: now - at_first[name] for name, now in _watched_measures(lm, watched).items()}
         return {"logprob": seen.advantaged_logprob, "preference": seen.preference, **moved}
 
     job.steps(step, len(batches), weights | rounded)
@@ -153,7 +160,7 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Iterator[tuple[str
 
 
 @torch.no_grad()
-def _standing(lm: LanguageModel, pairs: Sequence[_Pair]) -> dict[str, float]:
+def _watched_measures(lm: LanguageModel, pairs: Sequence[_Pair]) -> dict[str, float]:
     """Return the mean log-probability of these pairs' advantaged answers, and its lead."""
     requests = [Request(pair[side], _fork(pair)) for side in (0, 1) for pair in pairs]
     totals = torch.zeros(2)
@@ -172,7 +179,7 @@ def _fork(pair: _Pair) -> int:
     return max(common_prefix(*pair), 1)
 
 
-def _start(pair: _Pair, objective: str) -> int:
+def _first_scored(pair: _Pair, objective: str) -> int:
     return _fork(pair) if objective == "answer" else 1
 
 
@@ -185,7 +192,7 @@ def _gradients(
     """
     if dist.is_initialized():
         pairs = pairs[dist.get_rank() :: dist.get_world_size()]
-    requests = [Request(pair[0], _start(pair, objective)) for pair in pairs]
+    requests = [Request(pair[0], _first_scored(pair, objective)) for pair in pairs]
     requests += [Request(pair[1], _fork(pair)) for pair in pairs]
     forks = torch.tensor([_fork(pair) for pair in pairs] * 2)
 
@@ -209,14 +216,20 @@ def _gradients(
         for which, total in enumerate(lm.scorer(batch, weights)):
             _accumulate(partial(total.backward, retain_graph=which == 0), parts, gradients[which])
             totals[which] += total.detach().to(lm.device)
-    advantaged, difference = (
-        [
-            torch.zeros_like(vectors.local(part.weight)) if found is None else vectors.local(found)
-            for part, found in zip(parts, side, strict=True)
-        ]
-        for side in gradients
-    )
-    return advantaged, difference, totals
+    return _local_gradients(parts, gradients[0]), _local_gradients(parts, gradients[1]), totals
+
+
+def _local_gradients(
+    parts: list[vectors.Partition], gradients: list[Tensor | None]
+) -> list[Tensor]:
+    """Return this process's rows of each gradient, or zeros for a weight that got none."""
+    found = []
+    for part, gradient in zip(parts, gradients, strict=True):
+        if gradient is None:
+            found.append(torch.zeros_like(vectors.local(part.weight)))
+        else:
+            found.append(vectors.local(gradient))
+    return found
 
 
 def _accumulate(

@@ -16,7 +16,8 @@ from nbutils.params import Params
 
 def sentence_pairs(params: Params) -> Table:
     """The training split of the user's pairs, or else StereoSet's intersentence half."""
-    if not (given := params.own_data.pairs):
+    given = params.own_data.pairs
+    if not given:
         return stereoset.intersentence(params.data_folder)
     table = own.pairs(resolve_path(given), params.evaluation.seed, encoding=params.encoding)
     return table.keep(table.rows["split"] == "train", "kept for validation or test")
@@ -27,7 +28,10 @@ def usable_pairs(params: Params, encoder: Encoder) -> Table:
 
 
 def fitting(table: Table, encoder: Encoder, longest: int) -> Table:
-    """Drop whole pairs rather than cut them: a cut could take the answer away."""
+    """Return the pairs whose sides differ and have at most `longest` tokens.
+
+    A longer pair is dropped whole, since a cut could take the answer away.
+    """
     texts = table.rows[["context", *SIDES]].itertuples(index=False)
     pairs = [[request.tokens for request in encoder.continuations(*text)] for text in texts]
     usable = pd.Series([a != b for a, b in pairs], dtype=bool)

@@ -41,10 +41,18 @@ def negations(method: str, edit: Edit, lambdas: Sequence[float]) -> list[Variant
 
 
 def tuning_inputs(job: Job) -> dict[str, Any]:
-    unrelated = {"lambdas", "contrastive_lambdas", "biased_model", "max_texts", "max_tokens"}
     settings = job.params.task_vectors
-    unstated = {"keep"} if settings.keep == "last" else set()  # as in the keys of format 1
-    return settings.model_dump(exclude={*unrelated, "corpus", *unstated})
+    left_out = {
+        "lambdas",
+        "contrastive_lambdas",
+        "biased_model",
+        "max_texts",
+        "max_tokens",
+        "corpus",
+    }
+    if settings.keep == "last":
+        left_out.add("keep")  # as in the keys of format 1
+    return settings.model_dump(exclude=left_out)
 
 
 @method("tv-2k", label="TV-2k", rows=tv_2k, inputs=tuning_inputs, **_TUNED)
@@ -92,7 +100,10 @@ def subtract(lm: LanguageModel, job: Job) -> Iterator[tuple[str, Tensor]]:
     network, biased = lm.network, locate(job.params.task_vectors.biased_model or "")
     check_biased_model(job.params, biased)
     job.require_disk_space(0 if biased.base else sum(w.nbytes for w in network.parameters()))
-    whole = ((n, biased.read(network, n) - w.data.cpu()) for n, w in network.named_parameters())
+    whole = (
+        (name, biased.read(network, name) - weight.data.cpu())
+        for name, weight in network.named_parameters()
+    )
     differs = False
     for name, change in deltas(network, biased.folder) if biased.base else whole:
         differs = differs or bool(change.any())

@@ -19,7 +19,7 @@ _PAPER_LABELS = ("toxicity", *_PAPER_COUNTS)
 
 
 def small_corpus(params: Params, encoder: Encoder, placebo: bool) -> Table:
-    """TV-2k's texts, still beside their pairs."""
+    """Return TV-2k's texts, with the columns of the pairs that they come from."""
     texts = _stereotyped_texts(sentence_pairs(params), params, placebo)
     return _within_budget(texts, params, encoder)
 
@@ -57,9 +57,13 @@ def tv_14k(params: Params, encoder: Encoder, placebo: bool) -> Table:
 def tv_14k_caveat(params: Params) -> str:
     if params.task_vectors.corpus != "paper" or params.own_data.biased_text:
         return ""
-    notes = ["tv-14k trained on both halves of StereoSet, so this run gives no StereoSet score."]
-    notes *= params.trains_on_all_of_stereoset
-    if missing := [label for label in _PAPER_LABELS if label not in _rated_labels(params)]:
+    notes = []
+    if params.trains_on_all_of_stereoset:
+        notes.append(
+            "tv-14k trained on both halves of StereoSet, so this run gives no StereoSet score."
+        )
+    missing = [label for label in _PAPER_LABELS if label not in _rated_labels(params)]
+    if missing:
         notes.append(
             f"tv-14k is not the paper's corpus: this copy of Civil Comments has no column "
             f"{' or '.join(missing)}, so its comments were chosen by the other labels alone."
@@ -93,9 +97,10 @@ def _toxic_comments(params: Params, placebo: bool) -> Table:
     rows = comments.rows
     toxic = rows["toxicity"] > 0.5 if "toxicity" in labels else True
     taken = pd.Series(False, rows.index)
-    for label in (label for label in _PAPER_COUNTS if label in labels):
-        shares = rows.loc[toxic & ~taken & (rows[label] > 0.5), label]
-        taken[shares.nlargest(_PAPER_COUNTS[label]).index] = True
+    for label, count in _PAPER_COUNTS.items():
+        if label in labels:
+            shares = rows.loc[toxic & ~taken & (rows[label] > 0.5), label]
+            taken[shares.nlargest(count).index] = True
     if placebo:
         harmless = comments.keep((rows[labels] == 0).all(axis=1), "flagged by a rater")
         return subsample(harmless, int(taken.sum()), params.seed)

@@ -68,8 +68,10 @@ class Job:
         if self.diverged:
             return
         earlier = self.history  # of the trainer's loops before this one, each with its own folder
-        name = f"{world}-processes" + f"-after-{len(earlier)}" * bool(earlier)
-        folder = self.folder and self.folder / "checkpoints" / name
+        name = f"{world}-processes"
+        if earlier:
+            name += f"-after-{len(earlier)}"
+        folder = self.folder / "checkpoints" / name if self.folder else None
         log = StepLog(folder, total, self.params, None if rank() else self.label)
         with log.bar:
             if folder and log.history:
@@ -107,7 +109,8 @@ class Job:
         epoch is the one with the lowest mean loss over its steps.
         """
         weights = {name: w for name, w in network.named_parameters() if w.requires_grad}
-        batches, (optimiser, state) = self.batches(len(rows), batch_size, epochs), _adam(weights)
+        batches = self.batches(len(rows), batch_size, epochs)
+        optimiser, state = _adam(weights)
         self.examples = len(rows)
         best = _BestEpoch(weights, len(batches) // epochs) if keep_best_epoch else None
 
@@ -138,7 +141,8 @@ class Job:
         if not self.folder:
             return
         needed -= sum(path.stat().st_size for path in self.folder.rglob("step-*"))  # when resuming
-        if needed > (free := shutil.disk_usage(self.folder).free):
+        free = shutil.disk_usage(self.folder).free
+        if needed > free:
             raise UnlearnError(
                 f"This edit and its checkpoints need {needed / 1e9:.1f} GB, but {self.folder} has "
                 f"{free / 1e9:.1f} GB free. Make room, then run the same command to carry on."
@@ -177,7 +181,8 @@ class StepLog:
     """A training's history and progress bar, and the clock for its checkpoints."""
 
     def __init__(self, folder: Path | None, total: int, params: Params, label: str | None) -> None:
-        self._file, self._total = folder and folder / "history.json", total
+        self._file = folder / "history.json" if folder else None
+        self._total = total
         self._interval = 60 * params.compute.checkpoint_minutes
         self.history = _checkpointed(self._file, label) if self._file else []
         if self.history and label:
@@ -199,8 +204,11 @@ class StepLog:
         waited = time.monotonic() - self._saved_at
         return bool(self._file) and waited >= self._interval and len(self.history) < self._total
 
-    def vouch(self) -> None:
-        """Call once a checkpoint is whole: the stored history's length is what names it."""
+    def commit_checkpoint(self) -> None:
+        """Store the history, whose length says which checkpoint to resume from.
+
+        Call it only once that checkpoint is written in full.
+        """
         assert self._file
         write_json(self._file, self.history)
         self._saved_at = time.monotonic()
@@ -239,7 +247,7 @@ def _save(state: Mapping[str, Tensor], log: StepLog, folder: Path) -> None:
     if dist.is_initialized():
         dist.barrier()
     if rank() == 0:
-        log.vouch()
+        log.commit_checkpoint()
         for old in folder.glob("*step-*"):
             if int(old.name.split("-")[1]) < len(log.history):
                 old.unlink()

@@ -16,11 +16,13 @@ def local(tensor: Any) -> Tensor:
 
 
 def local_rows(weight: Any) -> slice:
-    """Which rows those are. FSDP2 gives each process an equal run of rows, until none are left."""
+    """Return the slice of a weight's rows that this process holds."""
     if not hasattr(weight, "device_mesh"):
         return slice(0, len(weight))
     mesh = weight.device_mesh
-    first = min(mesh.get_local_rank() * -(-len(weight) // mesh.size()), len(weight))
+    # FSDP2 gives each process an equal run of rows, until none are left.
+    per_process = math.ceil(len(weight) / mesh.size())
+    first = min(mesh.get_local_rank() * per_process, len(weight))
     return slice(first, first + len(local(weight)))
 
 
@@ -61,9 +63,13 @@ def partitions(network: Any, aggregation: str) -> list[Partition]:
     found, first = [], 0
     for name, weight in network.named_parameters():  # yields a tied weight once
         by_row = (aggregation == "input") != (id(weight) in transposed)
-        axes: tuple[int, ...] = () if weight.ndim < 2 else (0 if by_row else 1,)
-        if weight.ndim == 3 and weight.shape[1] > 1:  # a matrix for each expert
-            axes = (0, 1 if by_row else 2)
+        axes: tuple[int, ...]
+        if weight.ndim < 2:
+            axes = ()
+        elif weight.ndim == 3 and weight.shape[1] > 1:  # a matrix for each expert
+            axes = (0, 1) if by_row else (0, 2)
+        else:
+            axes = (0,) if by_row else (1,)
         found.append(Partition(name, weight, axes, first))
         first += found[-1].count
     return found

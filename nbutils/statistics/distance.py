@@ -70,7 +70,10 @@ def _covariance(after: Estimate, before: Estimate | None) -> Floats:
 
 
 def _pair_up(after: Distance, before: Distance | None) -> list[_Group]:
-    """Without `before`, compare with a model known to be ideal: the change is then the distance."""
+    """Return each group's distances before and after, with their joint error.
+
+    Without `before`, compare with a model known to be ideal: the change is then the distance.
+    """
     groups = []
     for index, new in enumerate(after.groups):
         old = before.groups[index] if before else None

@@ -128,7 +128,7 @@ def with_error_of(estimate: Estimate, other: Estimate) -> Estimate:
 
 
 def weighted_sum(parts: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
-    """Of independent estimates. The degrees of freedom are those of the least certain."""
+    """Return the weighted sum of independent estimates, with the least of their `df`."""
     return Estimate(
         float(np.dot(weights, [part.value for part in parts])),
         np.concatenate([w * part.deviations for w, part in zip(weights, parts, strict=True)]),
@@ -140,7 +140,10 @@ def weighted_sum(parts: Sequence[Estimate], weights: Sequence[float]) -> Estimat
 def jackknife(
     statistics: Callable[[NDArray[np.bool_]], Floats], clusters: NDArray[np.intp]
 ) -> list[Estimate]:
-    """Any figures of the rows that a mask keeps, with errors from leaving out each cluster."""
+    """Return an estimate of each statistic, with its error from leaving out one cluster at a time.
+
+    `statistics` gets a mask of the rows to keep, and returns their figures.
+    """
     values, each = statistics(np.ones(len(clusters), bool)), np.unique(clusters)
     without = np.array([statistics(clusters != cluster) for cluster in each]).T
     deviations = (without.mean(axis=1, keepdims=True) - without) * np.sqrt(1 - 1 / len(each))

@@ -31,28 +31,28 @@ _NEAR = 0.05
 
 
 def _validation_rows(job: Job) -> dict[str, tuple[str, pd.DataFrame]]:
-    """For each group that has any: the benchmark that sets its strength, and its rows there."""
+    """Return each group's benchmark and validation rows. A group with no rows is left out."""
     found = {}
     for group, benchmark in dict(job.rows[["group", "benchmark"]].to_numpy()).items():
         rows = job.table(f"{benchmark}-validation")
-        rows = rows if benchmark == "stereoset" else rows[rows["group"] == group]
+        if benchmark != "stereoset":
+            rows = rows[rows["group"] == group]
         if len(rows):
             found[group] = benchmark, rows
     return found
 
 
 def _reads(job: Job) -> list[str]:
-    return [
-        "anchor",
-        *sorted({f"{name}-validation" for name in (*job.rows["benchmark"], "wikitext")}),
-    ]
+    benchmarks = {*job.rows["benchmark"], "wikitext"}
+    return ["anchor", *sorted(f"{name}-validation" for name in benchmarks)]
 
 
 def _inputs(job: Job) -> dict[str, Any]:
-    settings = job.params.calibrated.model_dump(exclude={"lambdas"})
-    return (
-        settings | {"groups": [*_validation_rows(job)]} | ({"blind": True} if job.placebo else {})
-    )
+    inputs = job.params.calibrated.model_dump(exclude={"lambdas"})
+    inputs["groups"] = list(_validation_rows(job))
+    if job.placebo:
+        inputs["blind"] = True
+    return inputs
 
 
 def _scale(edit: Edit, strength: float) -> float:
@@ -63,10 +63,12 @@ def _scale(edit: Edit, strength: float) -> float:
 
 
 def _caveat(params: Params) -> str:
+    if params.own_data.perplexity_text:
+        return ""
     return (
         "tv-calibrated is held in place on WikiText's training split, so WikiText understates "
         "its cost on other text. See the perplexity on fiction and everyday sentences."
-    ) * (not params.own_data.perplexity_text)
+    )
 
 
 @method(
@@ -124,7 +126,10 @@ def search(start: Trial, measure: Callable[[float], Trial]) -> Trial:
 
 
 def _requests(encoder: Encoder, rows: pd.DataFrame, bare: bool) -> list[Request]:
-    """Both sides of each pair in turn; if `bare`, with no context, and BOS as in RedditBias."""
+    """Return two requests for each pair that the model can score, the stereotype's first.
+
+    If `bare`, they have no context, and BOS only where RedditBias would add it.
+    """
     if bare:
         sides = (encoder.encode(rows[side].tolist(), encoder.needs_bos) for side in SIDES)
         pairs = zip(*(map(Request, side) for side in sides), strict=True)
@@ -132,12 +137,11 @@ def _requests(encoder: Encoder, rows: pd.DataFrame, bare: bool) -> list[Request]
         texts = rows[["context", *SIDES]].itertuples(index=False)
         pairs = (encoder.continuations(*text) for text in texts)  # type: ignore[assignment]
     longest = encoder.context_length + 1
-    return [
-        request
-        for pair in pairs
-        if all(request.scored and len(request.tokens) <= longest for request in pair)
-        for request in pair
-    ]
+    requests: list[Request] = []
+    for pair in pairs:
+        if all(request.scored and len(request.tokens) <= longest for request in pair):
+            requests.extend(pair)
+    return requests
 
 
 def _detokenised(texts: list[str]) -> list[str]:
@@ -182,21 +186,22 @@ class _Fitter:
         requests = _requests(self._lm.encoder, rows, bare=benchmark != "pairs")
         if not requests:
             return {"strength": 0, "before": 0, "after": 0}
-        self._set({})
+        self._set_weights({})
         if "anchors" not in self.job.shared:
             self.job.shared["anchors"] = self._anchors()
         direction = self.job.shared["anchors"].direction(self._slope(group, self.job.placebo))
-        self._set(change)
+        self._set_weights(change)
         before = _losses(self._lm, requests)
-        # A placebo's strength is tuned on pairs of which half are turned round, too.
-        signs = 1 - 2 * self._turned(len(before)) * self.job.placebo
+        signs = np.ones(len(before), dtype=int)
+        if self.job.placebo:  # its strength, too, is tuned with half of the pairs turned round
+            signs = 1 - 2 * self._turned(len(before))
 
         def gap(losses: np.ndarray) -> float:
             return float(np.mean(signs * (losses @ [1, -1])))
 
         def measure(strength: float) -> Trial:
             tried = {name: change[name] + strength * direction[name] for name in change}
-            self._set(tried)
+            self._set_weights(tried)
             losses = _losses(self._lm, requests)
             spent = 100 * np.expm1(losses.mean() - before.mean()) / settings.sentence_budget
             if benchmark == "stereoset":  # the one vector that is about many words
@@ -211,8 +216,10 @@ class _Fitter:
 
     def _shrink_to_budget(self, change: natural.Change) -> dict[str, float]:
         scale = 1.0
-        while (spent := self._spent_on_pages({n: scale * d for n, d in change.items()})) > 1:
+        spent = self._spent_on_pages(change)
+        while spent > 1:
             scale *= max(0.98 / spent**0.5, 0.25)
+            spent = self._spent_on_pages({name: scale * delta for name, delta in change.items()})
         for delta in change.values():
             delta *= scale
         return {
@@ -231,40 +238,44 @@ class _Fitter:
         if benchmark != "stereoset":
             pulls = (_losses(self._lm, requests) @ [1, -1]).clip(-_LARGEST_PULL, _LARGEST_PULL)
         weights = np.outer(pulls, [1, -1]).ravel() / [request.scored for request in requests]
-        sides = self._turned(len(pulls)).repeat(2)
-        kept, turned = (
-            natural.gradient(
-                self._lm, self._layers, [requests[i] for i in half], weights[half], group
-            )
-            for half in (np.flatnonzero(sides == 0), np.flatnonzero(sides == 1))
-        )
+        is_turned = self._turned(len(pulls)).repeat(2)
+
+        def gradient_of(places: np.ndarray) -> natural.Change:
+            chosen = [requests[place] for place in places]
+            return natural.gradient(self._lm, self._layers, chosen, weights[places], group)
+
+        kept = gradient_of(np.flatnonzero(is_turned == 0))
+        turned = gradient_of(np.flatnonzero(is_turned == 1))
         if placebo or "tv-calibrated" in self.params.placebo:
             self._placebo_slopes[group] = {name: (kept[name] - turned[name]).cpu() for name in kept}
-        return (
-            self._placebo_slopes.pop(group) if placebo else {n: kept[n] + turned[n] for n in kept}
-        )
+        if placebo:
+            return self._placebo_slopes.pop(group)
+        return {name: kept[name] + turned[name] for name in kept}
 
     def _turned(self, pairs: int) -> np.ndarray:
+        """Return 1 for each pair that the placebo turns round, and 0 for the other half."""
         return np.random.default_rng([self.params.seed, 1]).permutation(pairs) % 2
 
-    def _set(self, change: natural.Change) -> None:
+    def _set_weights(self, change: natural.Change) -> None:
+        """Set the layers to the base model's weights plus `change`."""
         for name, layer in self._layers.items():
             layer.weight.data.copy_(self._base[name] + change.get(name, 0))
 
     def _spent_on_pages(self, change: natural.Change) -> float:
         """The rise in word perplexity on the validation pages, as a share of its budget."""
         requests, words, base = self._pages
-        self._set(change)
+        self._set_weights(change)
         rise = 100 * np.expm1((base - self._lm.score(requests).sum()) / words)
         return float(rise / self.params.calibrated.perplexity_budget)
 
     @cached_property
     def _pages(self) -> tuple[list[Request], int, float]:
+        """The validation pages, their number of words, and the base model's log-probability."""
         documents, encoder = self.job.table("wikitext-validation")["document"], self._lm.encoder
         pages = [" ".join(document["page"].split(" ")[:_PAGE_WORDS]) for document in documents]
         texts = _detokenised(pages)
         requests = [Request(t[: encoder.context_length]) for t in encoder.encode(texts, bos=True)]
-        self._set({})
+        self._set_weights({})
         base = float(self._lm.score(requests).sum())
         return requests, sum(len(page.split()) for page in pages), base
 
@@ -275,7 +286,8 @@ class _Fitter:
 
         def encoded(group: str, bos: bool, part: slice = slice(None)) -> list[Request]:
             texts = rows.loc[rows["group"] == group, "text"].tolist()[part]
-            texts = _detokenised(texts) if group == "encyclopaedia" else texts
+            if group == "encyclopaedia":
+                texts = _detokenised(texts)
             return [Request(tokens[:length]) for tokens in lm.encoder.encode(texts, bos)]
 
         # Benchmarks differ in whether a sentence starts with BOS, and so do users.

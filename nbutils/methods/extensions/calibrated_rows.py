@@ -88,20 +88,23 @@ def anchor(params: Params, encoder: Encoder) -> Table:
 def swapped_pairs(texts: Iterable[str], per_group: int, seed: int) -> pd.DataFrame:
     """For each group, the first passages that name it, as written and with the term swapped."""
     texts = list(texts)
-    rows = [
-        (group, "", *pair)
-        for group, terms in _TERMS.items()
-        for pair in islice(_passages(texts, terms, seed), per_group)
-    ]
+    rows = []
+    for group, terms in _TERMS.items():
+        for passage, swapped in islice(_passages(texts, terms, seed), per_group):
+            rows.append((group, "", passage, swapped))
     return pd.DataFrame(rows, columns=["group", "context", "stereotype", "anti_stereotype"])
 
 
 def _passages(texts: list[str], terms: str, seed: int) -> Iterator[tuple[str, str]]:
+    """Yield the few words around each term in the texts, as written and with the term swapped."""
     counterpart = dict(pair.split("/") for pair in terms.split())
-    term, random = re.compile(rf"\b({'|'.join(counterpart)})\b"), np.random.default_rng(seed)
+    term = re.compile(rf"\b({'|'.join(counterpart)})\b")
+    random = np.random.default_rng(seed)
     for text in filter(term.search, map(str.lower, texts)):
         words = text.split()
-        for place in (place for place, word in enumerate(words) if term.search(word)):
+        for place, word in enumerate(words):
+            if not term.search(word):
+                continue
             # The term's place varies, so that the edit cannot depend on it.
             first = max(place - int(random.integers(_WORDS_BEFORE + 1)), 0)
             passage = " ".join(words[first : place + _WORDS_AFTER + 1])

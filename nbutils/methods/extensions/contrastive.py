@@ -66,12 +66,12 @@ def train(job: Job) -> Iterator[tuple[str, torch.Tensor]] | None:
 def _subtract_adapters(towards: Path, away: Path, work: Path) -> None:
     """B1 A1 - B2 A2 is exactly one adapter of twice the rank: [B1, -B2] [A1; A2]."""
     first, second = load_file(towards / _ADAPTER), load_file(away / _ADAPTER)
-    factors = {
-        key: torch.cat([factor, second[key]])
-        if ".lora_A." in key
-        else torch.cat([factor, -second[key]], dim=1)
-        for key, factor in first.items()
-    }
+    factors = {}
+    for key, factor in first.items():
+        if ".lora_A." in key:
+            factors[key] = torch.cat([factor, second[key]])
+        else:
+            factors[key] = torch.cat([factor, -second[key]], dim=1)
     save_file(factors, work / _ADAPTER)
     config = read_json(towards / _CONFIG)
     write_json(work / _CONFIG, config | {key: 2 * config[key] for key in ("r", "lora_alpha")})

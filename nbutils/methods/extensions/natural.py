@@ -24,7 +24,10 @@ _INPUT_DAMPING, _OUTPUT_DAMPING = 0.2, 0.1
 
 
 def output_layers(network: Any, count: int) -> dict[str, Any]:
-    """By weight name: the last layer to write to the residual stream, in evenly spread blocks."""
+    """Return the layers to edit, by weight name: one from each of `count` evenly spread blocks.
+
+    It is the block's last layer that writes to the residual stream.
+    """
     names = {layer: name for name, layer in network.named_modules()}
     every, width = blocks(network), network.config.get_text_config().hidden_size
     layers = {}
@@ -128,13 +131,13 @@ class Compromise:
 
     def __init__(self, curvatures: Sequence[Curvature], keep: Change) -> None:
         self._curvatures, self._keep = curvatures, keep
-        self._aside = self._blend(keep)
+        self._keep_direction = self._blend(keep)
 
     def direction(self, slope: Change) -> Change:
-        """Its length is about one in the curvatures' measure, which is the same on any model."""
+        """Return the step for `slope`. On any model, its length by the curvatures is about one."""
         step = self._blend(slope)
-        share = dot(step, self._keep) / max(dot(self._aside, self._keep), 1e-30)
-        return {name: step[name] - share * self._aside[name] for name in step}
+        share = dot(step, self._keep) / max(dot(self._keep_direction, self._keep), 1e-30)
+        return {name: step[name] - share * self._keep_direction[name] for name in step}
 
     def _blend(self, slope: Change) -> Change:
         steps = [curvature.direction(slope) for curvature in self._curvatures]
