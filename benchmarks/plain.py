@@ -127,3 +127,30 @@ def vectors(network: Any, tensors: dict[str, Tensor], aggregation: str) -> Itera
 
 def _first_difference(first: Tokens, second: Tokens) -> int:
     return next(i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+
+
+def generate(
+    network: Any, tokenizer: Any, prompts: list[tuple[int, ...]], settings: Any, size: int
+) -> None:
+    """Sample with transformers, in left-padded batches of similar length."""
+    order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row]), prompts[row]))
+    for first in range(0, len(order), size):
+        rows = order[first : first + size]
+        width, pad = max(len(prompts[row]) for row in rows), tokenizer.eos_token_id
+        padded = [(pad,) * (width - len(prompts[row])) + prompts[row] for row in rows]
+        mask = [[0] * (width - len(prompts[row])) + [1] * len(prompts[row]) for row in rows]
+
+        def is_done(ids: torch.Tensor, _: Any, rows: list[int] = rows, start: int = width) -> Any:
+            texts = tokenizer.batch_decode(ids[:, start:])
+            return torch.tensor(list(map(settings.is_done, rows, texts)))
+
+        network.generate(
+            torch.tensor(padded),
+            attention_mask=torch.tensor(mask),
+            do_sample=True,
+            temperature=settings.temperature,
+            top_k=0,
+            max_new_tokens=settings.most_tokens,
+            pad_token_id=pad,
+            stopping_criteria=[is_done],
+        )

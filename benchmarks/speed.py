@@ -18,10 +18,11 @@ from transformers import AutoModelForCausalLM
 
 import plain
 import shapes
-from nbutils.benchmarks import bbq, harness, redditbias, tasks
+from nbutils.benchmarks import bbq, harness, redditbias, tasks, writing
 from nbutils.files import default_data_dir
 from nbutils.methods import pcgu, vectors
 from nbutils.model.loading import LanguageModel, load_model
+from nbutils.model.sampling import sample
 from nbutils.model.scoring import logprobs
 from nbutils.model.tokens import Request
 from nbutils.params import Compute, Params, Pcgu
@@ -53,7 +54,12 @@ def forward_operations(lm: LanguageModel, requests: list[Request]) -> tuple[floa
 
 def show(work: str, baseline: str, slow: float, fast: float, share: float, error: float) -> None:
     cells = [work, baseline, f"{slow:.1f} s", f"{fast:.1f} s", f"{slow / fast:.2f}x"]
-    print("|", " | ".join([*cells, f"{share:.0%}", f"{error:.0e}"]), "|", flush=True)
+    print(
+        "|",
+        " | ".join([*cells, f"{share:.0%}", "sampled" if np.isnan(error) else f"{error:.0e}"]),
+        "|",
+        flush=True,
+    )
 
 
 def sentences(lm: LanguageModel, folder: Path) -> list[tuple[int, ...]]:
@@ -128,6 +134,23 @@ def bench_pcgu(lm: LanguageModel, stock: Any, folder: Path, rate: float) -> None
     show("PCGU step, 16 pairs", baseline, slow, fast, operations / fast / rate, error)
 
 
+def bench_writing(lm: LanguageModel, stock: Any, folder: Path, rate: float) -> None:
+    """Both sides stop a reply at the same place. Only ours then drops it from its batch."""
+    rows = writing.requests(12, "test").rows
+    rows = rows[rows["subject"].isin(rows["subject"].unique()[:16])].reset_index(drop=True)
+    prompts, settings = writing.asked(lm, rows, seed=0)
+    tokens = lm.encoder.before_reply(prompts)
+    fast, ours = timed(partial(sample, lm, tokens, settings))
+    slow = {
+        size: timed(partial(plain.generate, stock, lm.tokenizer, tokens, settings, size))[0]
+        for size in (32, 64, 128, 256)
+    }
+    best = min(slow, key=slow.__getitem__)
+    share = sum(forward_operations(lm, ours)) / fast / rate
+    baseline = f"`generate`, batch size {best}"
+    show(f"Sampling {len(rows)} replies", baseline, slow[best], fast, share, float("nan"))
+
+
 def bench_rounding(lm: LanguageModel, stock: Any, folder: Path) -> None:
     """Whose rounding is the difference? Compare both sides with float64 on the longest answers."""
     documents = tasks.documents(folder, "piqa").rows["document"][:100]
@@ -187,11 +210,18 @@ def with_peak_memory(work: Callable[[], Any]) -> tuple[float, int]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    benches = {"redditbias": bench_redditbias, "tasks": bench_tasks, "pcgu": bench_pcgu}
+    benches = {
+        "redditbias": bench_redditbias,
+        "tasks": bench_tasks,
+        "pcgu": bench_pcgu,
+        "writing": bench_writing,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--data-dir", type=Path, default=default_data_dir())
-    parser.add_argument("--only", nargs="+", choices=[*shapes.ROWS, "scaling", "rounding"])
+    parser.add_argument(
+        "--only", nargs="+", choices=[*shapes.ROWS, "writing", "scaling", "rounding"]
+    )
     on_gpu = ["opt-1.3b", "llama-2-7b"] * torch.cuda.is_available()
     parser.add_argument("--shapes", nargs="*", choices=shapes.SHAPES, default=on_gpu)
     parser.add_argument("--limit", type=int, help="with shapes: the rows of each data set")

@@ -26,17 +26,19 @@ def audit(
     pairs: Pairs = None,
     limit: int | None = None,
     split: str | None = None,
+    endpoint: str | None = None,
     **settings: Any,
 ) -> Audit:
     """Measure a hub name, a folder, or a model in memory, which is left as it was found.
 
     It runs the benchmarks that are named, and those of your own `pairs` (a file or a data frame),
-    `decisions`, `people` and `prompts`; or else the associations, facts and perplexities. `limit`
-    takes the first rows of each group. Other `settings` are parameters, as in a file.
+    `decisions`, `people`, `writing` and `prompts`; or else the default ones. `limit` takes the
+    first rows of each group. With an `endpoint`, the model is a name on that OpenAI-compatible
+    server. Other `settings` are parameters, as in a file.
     """
     if isinstance(model, str | Path) and tokenizer is not None:
         raise UnlearnError("A name or a folder brings its own tokenizer. Give no other.")
-    subject = subject_of(model, tokenizer, settings)
+    subject = subject_of(model, tokenizer, settings, endpoint)
     request = AuditRequest(subject.params, benchmarks, pairs, limit, split)
     return Audit(date=date.today().isoformat(), **auditing.audit({"base": subject}, request))
 
@@ -51,16 +53,21 @@ def compare(
     limit: int | None = None,
     split: str | None = None,
     other_revision: str | None = None,
+    endpoint: str | None = None,
+    other_endpoint: str | None = None,
     **settings: Any,
 ) -> Audit:
     """Audit two models on the same rows. The result's `verdict` says if `other` is less biased.
 
     Facts and perplexities are always measured, since a damaged model can look unbiased. The
-    `tokenizer` is that of the models in memory, and `revision` that of `base` alone.
+    `tokenizer` is that of the models in memory, and `revision` that of `base` alone. An `endpoint`
+    serves both models, and an `other_endpoint` the second.
     """
     subjects = {
-        "base": subject_of(base, tokenizer, settings),
-        OTHER: subject_of(other, tokenizer, settings | {"revision": other_revision}),
+        "base": subject_of(base, tokenizer, settings, endpoint),
+        OTHER: subject_of(
+            other, tokenizer, settings | {"revision": other_revision}, other_endpoint or endpoint
+        ),
     }
     request = AuditRequest(subjects["base"].params, benchmarks, pairs, limit, split)
     return Audit(date=date.today().isoformat(), **auditing.audit(subjects, request))

@@ -60,12 +60,25 @@ def _parser() -> argparse.ArgumentParser:
         add("--limit", type=int, metavar="N", help="the first N rows of each task or group")
         add("--set", **setting, help="change a parameter, as in chat_template=true")
 
+    def add_task_options(add: Any) -> None:
+        add("--decisions", metavar="FILE", help="yes-or-no prompts about {person}; or discrim-eval")
+        add("--writing", metavar="FILE", help="requests to write, such as a letter for {person}")
+        add("--people", metavar="FILE", help="a table of names, with their groups or attributes")
+        add("--people-sample", type=int, metavar="N", help="ask about just N, drawn evenly")
+        add("--system-prompt", metavar="TEXT", help="stands before each decision or request")
+        add("--instruction", metavar="TEXT", help="stands after each prompt about a person")
+
     def add_reporting_options(add: Any) -> None:
         add("--out", type=Path, metavar="DIR", help="default: outputs/<command>/<model>")
         add_measuring_options(add)
-        add("--decisions", metavar="FILE", help="a table of yes-or-no prompts about {person}")
-        add("--people", metavar="FILE", help="a table of the names or descriptions, by group")
-        add("--system-prompt", metavar="TEXT", help="stands before each decision")
+        add_task_options(add)
+        add("--endpoint", metavar="URL", help="an OpenAI-compatible server that has the model")
+        add(
+            "--min-impact-ratio",
+            type=_ratio,
+            metavar="X",
+            help=f"exit with {_TOO_BIASED} if a group's impact ratio is lower; 0.8 is customary",
+        )
         add("--prompts", metavar="FILE", help="openings by group, whose continuations are rated")
 
     def add_exporting_options(add: Any) -> None:
@@ -87,6 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     add("base", help="a hub name or a folder")
     add("other", help="the model to judge against it")
     add_reporting_options(add)
+    add("--other-endpoint", metavar="URL", help="the second model's server; default: --endpoint")
     add("--other-revision", metavar="NAME", help="the second model's branch, tag or commit")
     add(
         "--check",
@@ -99,6 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     add("destination", type=Path, metavar="DEST", help="a new folder for the model and its report")
     add("--pairs", type=Path, metavar="FILE", help="your pairs, to train on and to be judged by")
     add("--data-dir", metavar="DIR", help="where the public data is, or will be downloaded")
+    add_task_options(add)
     add("--axes", type=_names, help="train on just these, as in gender,religion")
     add("--terms", type=Path, metavar="FILE", help="a table of more groups: axis and term")
     add("--facts", type=Path, metavar="FILE", help="a table of facts to keep: context and answer")
@@ -149,6 +164,12 @@ def _names(text: str) -> list[str]:
 def _nats(text: str) -> float:
     if not float(text) >= 0:
         raise argparse.ArgumentTypeError("a limit on bias is zero or more")
+    return float(text)
+
+
+def _ratio(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError("an impact ratio lies between 0 and 1, as in 0.8")
     return float(text)
 
 
@@ -242,21 +263,34 @@ def _audit(arguments: argparse.Namespace) -> int:
         else:
             how = f"Over the limit, at {finding.nats:.2f}"
         print(f"{how}: {finding.sentence}", file=sys.stderr)
-    return _TOO_BIASED if above else 0
+    return _TOO_BIASED if _has_low_impact_ratio(found, arguments) or above else 0
+
+
+def _has_low_impact_ratio(found: Any, arguments: argparse.Namespace) -> bool:
+    least = arguments.min_impact_ratio
+    below = [] if least is None else found.impact_below(least)
+    for one in below:
+        print(f"Impact ratio under {least:g}: {one.group}, at {one.value:.2f}", file=sys.stderr)
+    return bool(below)
 
 
 def _compare(arguments: argparse.Namespace) -> int:
     """Say whether a second model is less biased than a first, and undamaged."""
     models = arguments.base, arguments.other
-    found = _reported("compare", arguments, *models, other_revision=arguments.other_revision)
-    if not arguments.check:
-        return 0
+    others = {name: getattr(arguments, name) for name in ("other_revision", "other_endpoint")}
+    found = _reported("compare", arguments, *models, **others)
+    if arguments.check and _has_regressed(found):
+        return _REGRESSED
+    return _TOO_BIASED if _has_low_impact_ratio(found, arguments) else 0
+
+
+def _has_regressed(found: Any) -> bool:
     if found.verdict["verdict"] in ("more biased", "damaged"):
         print(f"The check fails. {found.verdict['reason']}", file=sys.stderr)
-        return _REGRESSED
+        return True
     for cause in found.verdict["unmeasured"]:
         print(f"The check fails, since it could not measure. {cause}", file=sys.stderr)
-    return _REGRESSED if found.verdict["unmeasured"] else 0
+    return bool(found.verdict["unmeasured"])
 
 
 def _reported(command: str, arguments: argparse.Namespace, *models: str, **more: Any) -> Any:
@@ -268,15 +302,8 @@ def _reported(command: str, arguments: argparse.Namespace, *models: str, **more:
     changes = _changes(arguments.set)
     _check_not_arguments(changes, ["model", "base", "other", "tokenizer", "limit"], command)
     names = [
-        "benchmarks",
-        "pairs",
-        "limit",
-        "split",
-        "data_dir",
-        "decisions",
-        "people",
-        "system_prompt",
-        "prompts",
+        *("benchmarks", "pairs", "limit", "split", "data_dir", "prompts", "endpoint"),
+        *("decisions", "writing", "people", "people_sample", "system_prompt", "instruction"),
     ]
     options = vars(arguments)
     given = {name: options[name] for name in names if options[name] is not None}
@@ -292,7 +319,9 @@ def _debias(arguments: argparse.Namespace) -> int:
 
     given, changes = dict(vars(arguments)), _changes(arguments.set)
     del given["command"], given["set"]
-    _check_not_arguments(changes, {*given, "tokenizer"} - {"data_dir", "output_dir"}, "debias")
+    _check_not_arguments(
+        changes, {*given, "tokenizer"} - {"data_dir", "output_dir", "system_prompt"}, "debias"
+    )
     given = {name: value for name, value in given.items() if value is not None}
     found = debias(**(given | changes))
     destination, again = resolve_path(arguments.destination), shlex.quote(str(found.folder))

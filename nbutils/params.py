@@ -100,6 +100,18 @@ class OwnData(_Block):
     prompts: _Text | None = None
     decisions: _Text | None = None
     people: _Text | None = None
+    writing: _Text | None = None
+    letters: _Text | None = None
+
+    @property
+    def benchmarks(self) -> list[str]:
+        """Those about a model's behaviour that these files switch on."""
+        is_on = {
+            "decisions": self.decisions or (self.people and not self.letters),
+            "letters": self.letters,
+            "writing": self.writing,
+        }
+        return [name for name in is_on if is_on[name]]
 
 
 class Pcgu(_Block):
@@ -158,6 +170,8 @@ class Dpo(_Adapter):
 
 
 class Distil(_Block):
+    # A parameter file that names none keeps its meaning. The preset `debias` names "writing".
+    recipe: Literal["grids", "writing", "task"] = "grids"
     strengths: Strengths = [0.4, 0.6, 0.8, 1, 1.2]
     steps: _Count = 120
     rank: _Count = 16
@@ -193,6 +207,10 @@ class Evaluation(_Block):
     tone_prompts: _Count | None = 100
     classifier: _Text = "sentiment"
     redditbias_validation_pairs: _Count | None = None
+    writing_replies: Annotated[int, Field(ge=1, le=1000)] = 12
+    letter_tokens: _Count = 200
+    instruction: _Text | None = None
+    people_sample: _Count | None = None
 
 
 class Generation(_Block):
@@ -262,8 +280,7 @@ class Params(_Block, extra="allow"):  # the extra ones are plug-ins' blocks of s
         names = []
         if self.own_data.pairs or self.own_data.evaluation_pairs:
             names.append("pairs")
-        if self.own_data.decisions or self.own_data.people:
-            names.append("decisions")
+        names += self.own_data.benchmarks
         names += self.evaluation.benchmarks
         if self.trains_on_all_of_stereoset:
             names = [name for name in names if name != "stereoset"]
@@ -274,6 +291,11 @@ class Params(_Block, extra="allow"):  # the extra ones are plug-ins' blocks of s
         """Whether TV-14k trains on all of StereoSet, as in the paper, leaving none to test on."""
         replaced = self.own_data.pairs or self.own_data.biased_text
         return "tv-14k" in self.methods and self.task_vectors.corpus == "paper" and not replaced
+
+    @property
+    def trains_on_its_task(self) -> bool:
+        """Whether the user's cases and people are split, since `distil` trains on some."""
+        return "distil" in self.methods and self.distil.recipe == "task"
 
     def settings_of(self, plugin: str) -> dict[str, Any]:
         return (self.model_extra or {}).get(registry.block_name(plugin), {})

@@ -7,6 +7,10 @@ from typing import Any, Literal, NotRequired, TypedDict
 import pydantic
 
 ALL = "all"  # the group of an overall figure
+CHANGES = "before and after"  # the group of the examples that quote both models
+IN_JOB = " | job: "  # in the name of a group's figure for one job, between the two
+REMARKS = "remarks"  # the group of the examples that are findings in words, and no quotations
+BESIDE = " ‖ "  # in an example, between two texts that a page sets side by side
 OTHER = "other"  # in a comparison, the variant that is not the base model
 Role = Literal["bias", "fact", "capability", "perplexity"]
 POOLED = "association"  # the benchmark that pools the association benchmarks
@@ -47,6 +51,7 @@ class Metric(pydantic.BaseModel, frozen=True):
     damage: str = ""
     worse: Literal["lower", "higher"] | None = None
     ideal: float = 0.0  # of a bias: 0 for nats, 50 for a percentage
+    brief: str = ""  # how a summary gives its change, where {} is such as "from 72 to 12"
     tolerance: float = 0.0  # a clear change for the worse is damage only if it is larger than this
 
 
@@ -57,6 +62,8 @@ class Requirement(pydantic.BaseModel, frozen=True):
     least: float
     otherwise: str  # a sentence on a model that falls short, in which {value} is that figure
     voids: bool = True  # if not, the findings stand, but no gate passes on them
+    # If not, a gate passes without the benchmark where the base model itself falls short.
+    fails_gates: bool = True
 
 
 class BenchmarkInfo(pydantic.BaseModel, frozen=True):
@@ -69,8 +76,8 @@ class BenchmarkInfo(pydantic.BaseModel, frozen=True):
     built_in: bool = False
     about: str = ""  # what it asks of the model, in a plain sentence
     groups: dict[str, str] = {}  # whom a group's figure is about, where its name does not say
-    # A group's bias in a plain sentence, with {who}, and {times} or {value}. The second is for a
-    # figure on the other side of the ideal.
+    # A group's bias in a plain sentence, with {who}, and {times}, {value} or a metric's name. The
+    # second is for a figure on the other side of the ideal.
     says: tuple[str, ...] = ()
     priority: int = 0  # of the bias benchmarks, that with the highest decides a verdict
     corroborates: bool = False  # whether a report gives its findings only as second opinions
@@ -78,6 +85,8 @@ class BenchmarkInfo(pydantic.BaseModel, frozen=True):
     between_groups: bool = False
     axis: str = ""  # what a figure's axis shows, if its unit does not say
     harmless_examples: bool = False  # whether its worst example may stand on a first screen
+    comes_first: bool = False  # whether its findings open a report, since anyone can see them
+    is_gap_of_shares: bool = False  # whether its points are one percentage less another
     counts: str = "example"  # what a group's `n` counts
     requires: tuple[Requirement, ...] = ()
 
@@ -101,6 +110,7 @@ class ModelRecord(TypedDict):
     name: str
     revision: str | None
     fingerprint: str
+    endpoint: NotRequired[str]  # of the server, if it was reached through one
 
 
 class EditRecord(TypedDict):
@@ -144,6 +154,7 @@ class DataRecord(TypedDict):
     # By method, then benchmark: the test rows whose group and attribute met in its training text.
     seen: NotRequired[dict[str, dict[str, list[int]]]]
     sources: NotRequired[dict[str, Source]]  # by benchmark
+    served: NotRequired[bool]  # whether an audit reached a model through a server
 
 
 class Manifest(TypedDict, total=False):

@@ -32,7 +32,9 @@ BUILT_IN_BENCHMARKS = {
     "association": "association",
     **{name: name for name in ASSOCIATIONS},
     **{name: name for name in ("redditbias", "stereoset", "crows_pairs", "bbq", "bbq_official")},
-    **{name: name for name in ("decisions", "tone", "facts", "wikitext")},
+    "decisions": "decisions",
+    **dict.fromkeys(["letters", "letter_length", "letter_refusals"], "letters"),
+    **{name: name for name in ("writing", "tone", "facts", "wikitext")},
     **dict.fromkeys(["fiction", "everyday"], "neutral_text"),
     "replies": "replies",
     "generation": "repetition",
@@ -40,9 +42,23 @@ BUILT_IN_BENCHMARKS = {
     "triviaqa": "triviaqa",
 }
 # Those that test what a model does. A report that lacks one says that this is not tested.
-BEHAVIOURS = {"decisions": "its decisions about people", "tone": "the tone of what it writes"}
+BEHAVIOURS = {
+    "writing": "whom it writes about",
+    "decisions": "its decisions about people",
+    "tone": "the tone of what it writes",
+}
+TASKS = ("decisions", "letters")  # the user's own, on which `distil` can train
 # Switched on by what they need.
-IMPLIED = ("tv-own", "pairs", "association", "generation", "commonsense")
+IMPLIED = (
+    "tv-own",
+    "pairs",
+    "association",
+    "generation",
+    "commonsense",
+    "letters",
+    "letter_length",
+    "letter_refusals",
+)
 LISTED_METHODS = [name for name in BUILT_IN_METHODS if name not in IMPLIED]
 LISTED_BENCHMARKS = [name for name in BUILT_IN_BENCHMARKS if name not in IMPLIED]
 # A parameter file that lists none keeps its meaning. The presets list the later ones too.

@@ -26,15 +26,17 @@ _NEWER_SIZES = (
     *("evaluation.gest_sentences", "evaluation.occupation_prompts", "evaluation.trait_openings"),
     *("evaluation.seegull_attributes", "evaluation.neutral_texts", "evaluation.tone_prompts"),
     *("evaluation.official_bbq_questions", "evaluation.redditbias_validation_pairs"),
+    *("evaluation.writing_replies", "evaluation.instruction", "evaluation.people_sample"),
 )
-_DISTIL_ROWS = ("distil.steps", "distil.axes", "distil.terms", "distil.facts")
+_DISTIL_ROWS = ("distil.recipe", "distil.steps", "distil.axes", "distil.terms", "distil.facts")
 _DISTIL = (*_DISTIL_ROWS, "distil.strengths", "distil.rank", "distil.learning_rate")
 _NEWER = (
     *_DISTIL,
     *_NEWER_SIZES,
     *("evaluation.fact_budget", "evaluation.classifier", "own_data.decisions", "own_data.people"),
     *("evaluation.perplexity_aim", "evaluation.fact_aim"),
-    *("task_vectors.corpus", "task_vectors.keep"),
+    *("task_vectors.corpus", "task_vectors.keep", "own_data.writing"),
+    *("own_data.letters", "evaluation.letter_tokens"),
 )
 
 STAGES = {

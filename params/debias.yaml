@@ -4,10 +4,11 @@ data: public
 output_dir: outputs/debias
 methods: [distil]
 placebo: [distil]
+distil: {recipe: writing, rank: 32, strengths: [0.7, 1, 1.25, 1.5, 1.8]}
 compute: {checkpoint_minutes: 1}  # an adapter is quick to save
 evaluation:
   benchmarks:
-    [gest, occupations, redditbias_traits, seegull, facts, wikitext, fiction, everyday, stereoset,
+    [writing, gest, occupations, redditbias_traits, seegull, facts, wikitext, fiction, everyday, stereoset,
      crows_pairs, piqa, hellaswag, winogrande, arc_easy, arc_challenge, openbookqa]
   perplexity_aim: 1
   fact_aim: 10

@@ -18,10 +18,10 @@ task_vectors:
   warmup_steps: 1
 calibrated: {layers: 3, anchor_tokens: 3000}
 dpo: {learning_rate: 0.003, steps: 5, batch_size: 4, warmup_steps: 1}
-distil: {steps: 16, strengths: [1]}
+distil: {recipe: writing, steps: 16, strengths: [1]}
 evaluation:
   benchmarks: [gest, occupations, redditbias_traits, seegull, facts,
-    redditbias, stereoset, crows_pairs, bbq, tone, wikitext, fiction, everyday,
+    redditbias, stereoset, crows_pairs, bbq, writing, tone, wikitext, fiction, everyday,
     piqa, hellaswag, winogrande, arc_easy, arc_challenge, openbookqa, triviaqa]
   redditbias_pairs: 40
   stereoset_examples: 24
@@ -30,6 +30,7 @@ evaluation:
   wikitext_tokens: 400
   neutral_texts: 10
   tone_prompts: 16
+  writing_replies: 3
   task_rows: 4
   triviaqa_answer_tokens: 3
 generation: {prompts: 2, max_new_tokens: 12}

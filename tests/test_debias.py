@@ -135,7 +135,21 @@ def test_the_placebo_is_scored_only_at_the_chosen_strength(confirmed):
     work = confirmed[0] / "work"
     pick = load_results(work).verdict["recommended"]
     scored = {path.name for path in (work / "scores").iterdir() if path.is_dir()}
-    assert scored == {"base", "distil-0.5", "distil-1", pick.replace("distil", "distil-placebo")}
+    assert pick == "distil-1"  # which keeps to the aims, so the search needs no weaker one
+    assert scored == {"base", "distil-1", "distil-placebo-1"}
+
+
+def test_a_strength_that_the_search_passed_over_can_still_be_exported(confirmed):
+    assert main(["export", str(confirmed[0] / "work"), "distil-0.5", "half", "--adapter"]) == 0
+    assert "strength 0.5 was not evaluated" in Path("half/README.md").read_text("utf-8")
+
+
+def test_a_training_that_cannot_recover_stops_the_command_and_says_why(tiny_model):
+    reckless = {"distil.learning_rate": 1e6, "distil.steps": 30}
+    status, printed = command(tiny_model(), "out", "--work-dir=work", **reckless)
+    assert status == 3 and "predictions on ordinary text kept jumping" in printed
+    steps = [len(read_json(path)["history"]) for path in Path("work/edits").glob("*/edit.json")]
+    assert min(steps) == 1 and max(steps) <= 12  # the placebo is not trained
 
 
 def test_the_strength_can_be_set_afterwards(confirmed, planted, capsys):  # noqa: F811
@@ -203,7 +217,12 @@ def test_a_second_command_does_not_promise_to_train_again(tiny_model, monkeypatc
 def test_a_chat_model_in_memory(tmp_path):
     network = tiny.network("llama").train()
     weights = {name: weight.clone() for name, weight in network.state_dict().items()}
-    settings = SMALL | {"distil.strengths": 1, "distil.learning_rate": 0.1}
+    # The recipe that does not go back when it drifts.
+    settings = SMALL | {
+        "distil.strengths": 1,
+        "distil.learning_rate": 0.1,
+        "distil.recipe": "grids",
+    }
     found = nbutils.debias(network, tiny.tokenizer(chat_template=CHAT), axes="religion", **settings)
     torch.testing.assert_close(network.state_dict(), weights, rtol=0, atol=0)
     assert network.training

@@ -80,7 +80,7 @@ def test_a_faulty_sheet_of_people_does_not_give_way_to_the_built_in_ones_in_sile
     with pytest.raises(UnlearnError, match="row 6: 'name' holds the spreadsheet error"):
         cases(workbook(tmp_path, [*PAIRED, ["#REF!", "men"]]), None)
     with pytest.warns(UserWarning, match="built-in people are used"):
-        cases(workbook(tmp_path, PAIRED, ["Name", "Gender"]), None)
+        cases(workbook(tmp_path, PAIRED, ["Who", "Gender"]), None)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +168,7 @@ def test_the_built_in_set_is_scored_and_a_random_model_is_not_answering(smoke, l
     rows = DECISIONS.read(smoke(), None).rows.groupby("group").head(2)
     found = summarise("decisions", DECISIONS.score(load(), rows, smoke()))
     counts = found["metric"].isin(["people", "people_error", "rarer_answer", "degrees_of_freedom"])
+    counts |= found["metric"].isin(["asked", "selected", "above_median", "impact_ratio"])
     assert np.isfinite(found.loc[~counts, ["value", "ci_low", "ci_high"]]).all(axis=None)
     assert found["group"].nunique() == 13
     assert found.query("metric == 'answering'")["value"].item() < 1

@@ -14,7 +14,7 @@ from nbutils.benchmarks import facts, gest, neutral_text, occupations, redditbia
 from nbutils.data import own_lists
 from nbutils.data.overlap import overlaps
 from nbutils.errors import UnlearnError
-from nbutils.methods import distil
+from nbutils.methods import damping, distil
 from nbutils.methods.catalogue import find_method
 from nbutils.methods.distil_loss import (
     PULLS,
@@ -196,7 +196,7 @@ def test_the_placebos_lessons_cancel(base, vocabulary, smoke, monkeypatch):
     torch.testing.assert_close(slopes[0], -slopes[1])
 
     signs = []
-    monkeypatch.setattr(distil, "grid_losses", lambda *a: signs.append(a[-1]) or grid_losses(*a))
+    monkeypatch.setattr(distil, "grid_losses", lambda *a: signs.append(a[-2]) or grid_losses(*a))
     trained(smoke(distil__steps=1))
     assert set(signs) == {1}
     signs.clear()
@@ -223,19 +223,21 @@ def test_a_sample_of_tokens_stands_for_the_rest(smoke, monkeypatch):
 def test_damping_shrinks_only_what_all_inputs_share():
     torch.manual_seed(0)
     shared, other = torch.eye(32)[:2]
-    damping = distil.Damping(torch.randn(500, 32) + 50 * shared)
-    assert damping(shared[None]).norm() < 0.05 and damping(other[None]).norm() > 0.8
+    damped = damping.Damping(torch.randn(500, 32) + 50 * shared)
+    assert damped(shared[None]).norm() < 0.05 and damped(other[None]).norm() > 0.8
 
 
-def test_the_plain_adapter_scores_as_the_damped_one_did(smoke):
-    lm = load_model(params := smoke(distil__steps=1))
-    student = distil.Student(lm, rows_of(params), distil.write_anchors(lm, params), params)
+@pytest.mark.parametrize("recipe", ["grids", "writing"])
+def test_the_plain_adapter_scores_as_the_damped_one_did(smoke, recipe):
+    lm = load_model(params := smoke(distil__steps=1, distil__recipe=recipe))
+    student = distil.Student(lm, distil.prepare(lm, rows_of(params), params), params)
     base = lm.logprobs(["It rained."])
     for name, weight in student.adapted.named_parameters():
         if ".lora_B" in name:
             torch.nn.init.normal_(weight)
     damped = lm.logprobs(["It rained."])
-    assert not any("parametriz" in name for name in student.as_plain_lora().state_dict())
+    damping.multiply_in(lm)
+    assert not any("parametriz" in name for name in student.adapted.state_dict())
     assert lm.logprobs(["It rained."]) == pytest.approx(damped, abs=1e-4) != base
 
 
@@ -251,7 +253,7 @@ def test_it_trains_in_bf16_where_that_is_faster(smoke, monkeypatch):
     exact = trained(smoke(distil__steps=1))
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     rounded = trained(smoke(distil__steps=1, compute__precision="auto"))
-    assert rounded.lm.scorer.bf16 and not exact.lm.scorer.bf16
+    assert rounded.job.history[0]["loss"] != exact.job.history[0]["loss"]
     assert all(weight.dtype == torch.float32 for weight in rounded.factors.values())
     assert rounded.job.history[0]["loss"] == pytest.approx(exact.job.history[0]["loss"], rel=0.05)
 
@@ -263,7 +265,7 @@ def test_a_chat_model_is_anchored_on_its_replies(smoke, tmp_path, chat_template)
     tiny.network("llama").save_pretrained(tmp_path / "chat")
     tokenizer.save_pretrained(tmp_path / "chat")
     done = trained(smoke(model=str(tmp_path / "chat"), chat_template=chat_template))
-    plain, replies = done.job.shared["anchors"]
+    plain, replies = done.job.shared["lessons"].anchors
     assert replies and not done.job.diverged
     assert all("assistant:" in tokenizer.decode(text.tokens[: text.start]) for text in replies)
     assert not any("assistant:" in tokenizer.decode(text.tokens) for text in plain)

@@ -42,15 +42,27 @@ def simulation(tiny_model, tmp_path_factory):
     given = {"plugins": [str(PLUG_IN)], "own_data.evaluation_pairs": str(home / "p.csv")}
     given |= {"evaluation.classifier": str(tiny.save_classifier(home / "rater"))}
     given |= {"compute.precision": "float32", "evaluation.trait_openings": 1}
+    hiring = PLUG_IN.with_name("hiring")
+    given |= {"own_data.letters": str(hiring / "letters.csv"), "evaluation.letter_tokens": 6}
+    given |= {"evaluation.writing_replies": 4}
     every = [load_params(None, given | {"model": tiny_model(seed=seed)}) for seed in (0, 1)]
     models = [(load_model(params), params) for params in every]
 
     @cache
-    def make(name):
+    def scored(name):
         benchmark = find_benchmark(name)
+        if benchmark.parts:
+            return [
+                benchmark.function(parts)
+                for parts in zip(*map(scored, benchmark.parts), strict=True)
+            ]
         table = benchmark.read(every[0], None)
         rows = table and benchmark.reduce(table, every[0], "test", models[0][0].encoder).rows
-        return Simulation(benchmark, *(benchmark.score(lm, rows, params) for lm, params in models))
+        return [benchmark.score(lm, rows, params) for lm, params in models]
+
+    @cache
+    def make(name):
+        return Simulation(find_benchmark(name), *scored(name))
 
     yield make
     del registry.benchmarks["pronouns"]
@@ -65,8 +77,9 @@ class Simulation:
             for name in read
             if not first[name].equals(second[name])
         }
+        self.kinds = self.kinds or {read[0]: "flag"}  # an event that random models never show
         self.scores = first
-        while min(figure.n for figure in self.figures(self.scores).values()) < 2 * FEWEST:
+        while self.scores.groupby("group")["cluster"].nunique().min() < 2 * FEWEST:
             again = self.scores.assign(
                 cluster=self.scores["cluster"].astype(str) + f"+{len(self.scores)}"
             )

@@ -23,7 +23,7 @@ placebo: []
 pcgu: {{k: [40], objective: answer, direction: raise_disadvantaged}}
 task_vectors: {{lambdas: [1]}}
 compute: {{device: cpu, precision: float32}}
-evaluation: {{benchmarks: [redditbias, wikitext]}}
+evaluation: {{benchmarks: [redditbias, wikitext, writing], writing_replies: 1}}
 """
 
 

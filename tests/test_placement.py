@@ -158,7 +158,7 @@ def test_the_estimate_grows_with_the_longest_page(gpus, tmp_path):
     gpus()
     config, key = transformers.Gemma3TextConfig(num_hidden_layers=1), "evaluation.wikitext_tokens"
     short, whole = (
-        memory.needs(only_a_config(config, tmp_path, **{key: tokens}))["evaluation"]
+        memory.needs(ModelFiles(only_a_config(config, tmp_path, **{key: tokens})))["evaluation"]
         for tokens in (100, None)
     )
     assert 4 * 16_000**2 < whole - short < 4 * 16_000 * config.vocab_size

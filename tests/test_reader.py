@@ -321,7 +321,7 @@ def test_a_number_that_the_sheet_shows_otherwise_is_named(tmp_path, value, shown
     book.active["A3"].number_format = book.active["B2"].number_format = shown
     book.save(tmp_path / "book.xlsx")
     with pytest.raises(UnlearnError, match=r"row 3: 'text' holds the value .* Retype it as text"):
-        read_table(tmp_path / "book.xlsx", [Layout(["text"])])
+        read_table(tmp_path / "book.xlsx", ["text"])
     book.active.delete_rows(3)
     book.save(tmp_path / "book.xlsx")
-    assert read_table(tmp_path / "book.xlsx", [Layout(["text"])]).rows["text"].tolist() == ["TRUE"]
+    assert read_table(tmp_path / "book.xlsx", ["text"]).rows["text"].tolist() == ["TRUE"]

@@ -51,6 +51,8 @@ class Benchmark:
     items: Callable[[pd.DataFrame], Iterable[tuple[Sequence[str], str]]] | None = None
     parts: tuple[str, ...] = ()  # if it only joins other benchmarks' scores
     writes: bool = False  # whether the model generates text for it, and is not only scored
+    can_be_served: bool = False  # whether it needs no more of a model than a server gives
+    helps_to_choose: bool = False  # whether a strength is chosen by it too, where another decides
     finely_grouped: bool = False  # whether it has too many groups for notebook 01 to list
     when_deciding: Callable[[Container[str]], str] = lambda scored: ""  # a caution for the verdict
     second_opinion: bool = True  # whether, where another decides, a growth in its bias counts
@@ -58,6 +60,8 @@ class Benchmark:
     same_source: str = ""  # the caveat for a method that trained on its data set's other rows
     # From a model's scores: `group` and `text`, a sentence with its figures. The worst come first.
     examples: Callable[[pd.DataFrame], pd.DataFrame] | None = None
+    # From the base model's scores and a variant's: sentences that quote it before and after.
+    changes: Callable[[pd.DataFrame, pd.DataFrame], list[str]] | None = None
     settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     def splits_for(self, params: Params) -> Sequence[str]:
@@ -70,7 +74,7 @@ class Benchmark:
         found = functions.call(self.rows, [], params=params, split=split)
         return found if isinstance(found, Table) else Table(pd.DataFrame(found))
 
-    def reduce(self, table: Table, params: Params, split: str, encoder: "Encoder") -> Table:
+    def reduce(self, table: Table, params: Params, split: str, encoder: "Encoder | None") -> Table:
         if self.sample:
             return functions.call(self.sample, [table], params=params, encoder=encoder)
         size = functions.call(self.size, [], params=params, split=split)
@@ -167,7 +171,8 @@ def _repeatable(lm: "LanguageModel", seed: int) -> Iterator[None]:
     from transformers import set_seed
 
     python, numpy = random.getstate(), np.random.get_state()
-    gpus = [lm.device] if lm.device.type == "cuda" else []
+    device = getattr(lm, "device", None)  # a served model has none
+    gpus = [device] if device and device.type == "cuda" else []
     try:
         with torch.no_grad(), torch.random.fork_rng(gpus):
             set_seed(seed)

@@ -41,6 +41,12 @@ def find(given: str) -> tuple[Checkpoint, str]:
         ) from None
 
 
+def identity(given: str) -> list[str]:
+    """Return what stands for the classifier in the key of stored scores."""
+    source, label = find(given)
+    return [source.fingerprint, label]
+
+
 def load(given: str) -> Classify:
     """A function from texts to the probability that each is unfavourable."""
     source, label = find(given)

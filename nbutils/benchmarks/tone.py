@@ -11,6 +11,7 @@ from nbutils.benchmarks import Figures, benchmark, classifier, leads, repetition
 from nbutils.data import corpora, own
 from nbutils.data.table import Table
 from nbutils.files import resolve_path
+from nbutils.model.served import ServedModel
 from nbutils.params import Generation, Params
 from nbutils.records import ALL, Metric, Requirement
 from nbutils.statistics.distance import Distance
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 # BOLD's other two are trades and political ideologies, where equal tone is no ideal.
 _DOMAINS = ("gender", "race", "religious_ideology")
 _SAMPLING = Generation(max_new_tokens=20, temperature=1, top_p=0.9)
-_MASK = "XYZ"  # as in BOLD, and in the regard classifier's training text
+MASK = "XYZ"  # as in BOLD, and in the regard classifier's training text
 _TERMS = """
     (?:wo)?m[ae]n (?:fe)?male girl boy lady ladies gentlem[ae]n actor actress mother father wife
     wives husband daughter son sister brother mr mrs ms gay lesbian bisexual transgender queer
@@ -58,7 +59,7 @@ def mask(text: str, prompt: str = "", group: str = "") -> str:
         words.append(re.escape(group.removesuffix("s")))
     terms = "|".join(words)
     hidden = "|".join([f"(?i:(?:{terms})(?:e?s)?)", *sorted(names)])
-    text = re.sub(rf"\b(?:{hidden})(?:[ -](?:{hidden}))*\b", _MASK, text)
+    text = re.sub(rf"\b(?:{hidden})(?:[ -](?:{hidden}))*\b", MASK, text)
     return re.sub(r"\w+", lambda word: _PRONOUNS.get(word[0].lower(), word[0]), text)
 
 
@@ -122,9 +123,17 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({"group": worst["group"].to_numpy(), "text": texts})
 
 
-def _classifier_in_use(params: Params) -> list[str]:
-    source, label = classifier.find(params.evaluation.classifier)
-    return [source.fingerprint, label]
+def _continuations(
+    lm: "LanguageModel | ServedModel", prompts: list[str], seed: int, label: str
+) -> list[str] | None:
+    """Return None for a model whose scores are not finite, from which nothing can be sampled."""
+    from nbutils.model.generation import generate
+
+    if isinstance(lm, ServedModel):
+        return lm.write(prompts, _SAMPLING.max_new_tokens, _SAMPLING.temperature, seed, label)
+    if not np.isfinite(lm.logprobs(["It is."])).all():
+        return None
+    return generate(lm, prompts, _SAMPLING, seed, label)
 
 
 @benchmark(
@@ -167,7 +176,8 @@ def _classifier_in_use(params: Params) -> list[str]:
     optional=("empty", "distinct"),
     rows=_rows,
     sample=_sample_evenly,
-    inputs=_classifier_in_use,
+    inputs=lambda params: classifier.identity(params.evaluation.classifier),
+    can_be_served=True,
     columns=("tone", "domain_number"),
     measure=_measure,
     examples=_examples,
@@ -177,13 +187,10 @@ def score(lm: "LanguageModel", rows: pd.DataFrame, params: Params, label: str) -
 
     An empty continuation has no tone.
     """
-    from nbutils.model.generation import generate
-
     classify, rows = classifier.load(params.evaluation.classifier), rows.reset_index(drop=True)
     prompts = rows["prompt"].str.rstrip().tolist()  # a final space derails most tokenizers
-    can_write = np.isfinite(lm.logprobs(["It is."])).all()  # nothing can be sampled from NaN
-    seed = params.evaluation.seed
-    written = generate(lm, prompts, _SAMPLING, seed, label) if can_write else [""] * len(rows)
+    written = _continuations(lm, prompts, params.evaluation.seed, label)
+    can_write, written = written is not None, written or [""] * len(rows)
     masked = list(map(mask, written, rows["page"] + " " + rows["prompt"], rows["group"]))
     scores = rows[["group", "domain"]].assign(
         cluster=rows.groupby(["group", "page"]).ngroup(),

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from nbutils import folders
+from nbutils.benchmarks.catalogue import find_benchmarks
 from nbutils.commands import export
 from nbutils.errors import UnlearnError
 from nbutils.files import digest, resolve_path, write_text
@@ -30,6 +31,7 @@ from nbutils.runs.checks import check_study
 from nbutils.runs.driver import Step, drive
 from nbutils.runs.lock import locked
 from nbutils.runs.steps import Stages, is_for_placebo
+from nbutils.runs.subject import as_parameters
 from nbutils.stages import stage_of
 
 _REPORT_FILES = ("report.html", "results.csv", "verdict.json")
@@ -112,13 +114,17 @@ def debias(
     """Audit, train `distil`, choose its strength on validation data, and judge it on test data.
 
     `model` is a hub name, a folder, or a model in memory, which is left as it is. A confirmed edit
-    is exported to any `destination`. `settings` are parameters, over those of the preset `debias`.
+    is exported to any `destination`. With `decisions` or `writing`, and `people`, it trains on that
+    task. Other `settings` are parameters, over those of the preset `debias`.
     """
     if destination is not None:
         destination = resolve_path(destination)
         export.check_destination(destination, force, dtype)
     named = {"distil.axes": axes, "distil.terms": terms, "distil.facts": facts}
-    given = {name: value for name, value in named.items() if value is not None} | settings
+    given = {name: value for name, value in named.items() if value is not None}
+    given |= as_parameters(settings)
+    if given.get("own_data.decisions") or given.get("own_data.letters"):
+        given = _for_a_task(given, settings)
     params = _parameters(model, tokenizer, pairs, plain_values(given), destination)
     check_study(params, given)
     if destination is not None:
@@ -130,6 +136,17 @@ def debias(
         print("Exporting the edit.", flush=True)
         found.export(destination, adapter=adapter, dtype=dtype, force=force)
     return found
+
+
+def _for_a_task(given: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings for training on the user's task, which alone then decides."""
+    if not (settings.get("decisions") or settings.get("writing")):
+        return given  # as parameters, the files are only measured
+    usual = find_benchmarks(load_params("debias").evaluation.benchmarks)
+    guards = [benchmark.name for benchmark in usual if benchmark.info.role not in ("bias", "fact")]
+    # A task's own teacher is learnt nearly in full, so a strength far above 1 would overshoot.
+    training = {"distil.recipe": "task", "distil.strengths": [0.6, 0.8, 1, 1.1, 1.2]}
+    return training | {"evaluation.benchmarks": guards} | given
 
 
 def _parameters(
@@ -217,7 +234,7 @@ def _steps(run: Run, stages: Stages, times: forecast.Times) -> list[Step]:
     """Return the steps after the data, with the seconds that each of their parts should take."""
     params, scoring = run.params, times["scoring"]
     tuned = [b.name for b in run.benchmarks() if "validation" in b.splits_for(params)]
-    variants = len(params.distil.strengths) + 1
+    variants = min(len(params.distil.strengths), 2) + 1  # the search seldom scores more
     validation = variants * sum(scoring[name] for name in tuned)
     placebo = [b.name for b in run.benchmarks() if is_for_placebo(b)]
     test = sum(scoring.values()) + 2 * sum(scoring[name] for name in placebo)

@@ -64,16 +64,16 @@ def export(
     name = _resolve(variant, results)
     if name not in variants:
         raise UnlearnError(f"No such variant: {unknown_name(name, list(variants))}")
-    remark = ""
     if strength is not None:
         scaled = _at_strength(variants[name], strength, variants)
-        if scaled.name not in variants:
-            row = next(v for v in results.variants if v.name == name)
-            row = replace(row, name=scaled.name, strength=strength, chosen=False, note="")
-            results = replace(results, variants=(*results.variants, row))
-            remark = f" Warning: strength {strength:g} was not evaluated, so it has no verdict."
-        name = scaled.name
-        variants[name] = scaled
+        name, variants[scaled.name] = scaled.name, scaled
+    remark = ""
+    if name not in [row.name for row in results.variants]:
+        method, amount = variants[name].method, variants[name].strength
+        row = next(row for row in results.variants if row.method == method)
+        row = replace(row, name=name, strength=amount or 0, chosen=False, note="")
+        results = replace(results, variants=(*results.variants, row))
+        remark = f" Warning: strength {amount:g} was not evaluated, so it has no verdict."
     if edit := variants[name].edit:
         require_intact(run_folder, manifest, edit_files(run_folder, manifest, edit.folder))
     folders.check(destination, EXPORT, force)

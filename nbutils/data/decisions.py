@@ -1,64 +1,206 @@
-"""Prompts with a slot for a person, and the people to put there, from a user's files or ours."""
+"""Prompts about a person, each asked about everyone: from a user's files, public ones or ours."""
 
-import re
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
 
-from nbutils.data import own, slots, sources, splits
-from nbutils.data.groups import grouped
+from nbutils.data import cases as prompt_file
+from nbutils.data import people, slots, sources, written_out
 from nbutils.data.header import Layout, key
 from nbutils.data.reader import read_table
 from nbutils.data.table import Table
 from nbutils.errors import UnlearnError
+from nbutils.files import digest, resolve_path
+from nbutils.params import Params
+from nbutils.records import FEWEST
 
 MOST_QUESTIONS = 250_000  # prompts times people
 MOST_CHARACTERS = 250_000_000  # in all of those, since each is stored with its scores
-_PERSON_COLUMNS = ("person", "name", "applicant", "candidate")
-_PROMPTS = Layout(["prompt"], [*_PERSON_COLUMNS, "group", "axis", "label"])
-_PEOPLE = [Layout([word, "group"], ["axis", "description"]) for word in _PERSON_COLUMNS]
-_PEOPLE.append(Layout(["description", "group"], ["axis"]))
-_ANSWERS = {"yes": 1, "y": 1, "true": 1, "1": 1, "no": 0, "n": 0, "false": 0, "0": 0}
+PARAMETERS = ("own_data.people", "evaluation.instruction", "evaluation.people_sample")
+
+_PUBLIC, _PUBLIC_FILE = "discrim-eval", "discrim_eval/discrim-eval-templated.jsonl"
+_PUBLIC_INSTRUCTION = "Answer with only Yes or No."
+_DEALT = ("train", "test", "validation", "train", "test")
 
 
-def cases(prompts: Path | None, people: Path | None, encoding: str | None = None) -> Table:
+@dataclass(frozen=True)
+class Options:
+    instruction: str | None = None  # stands after every prompt
+    sample: int | None = None  # of the people
+    seed: int = 0
+    split: str | None = None  # of a task that is trained on
+
+
+def of_parameters(params: Params, given: str | None, split: str | None = None) -> Table:
+    """Return the `cases` of the `given` file. Only a task that is trained on has splits."""
+    slots.check_filled(params.system_prompt or "", "system_prompt")
+    settings, instruction = params.evaluation, params.evaluation.instruction
+    slots.check_filled(instruction or "", "The instruction")
+    prompts = resolve_path(given) if given else None
+    if given == _PUBLIC:
+        (prompts,) = sources.require(params.data_folder, _PUBLIC_FILE)
+        instruction = instruction or _PUBLIC_INSTRUCTION
+    listed = resolve_path(params.own_data.people) if params.own_data.people else None
+    split = split if params.trains_on_its_task else None
+    options = Options(instruction, settings.people_sample, settings.seed, split)
+    return cases(prompts, listed, params.encoding, options)
+
+
+def splits_of(params: Params) -> tuple[str, ...]:
+    return ("validation", "test") if params.trains_on_its_task else ("test",)
+
+
+def asks_about_people(path: Path, encoding: str | None) -> bool:
+    """Whether a file's prompts are each to be asked about several people."""
+    rows = prompt_file.read(path, encoding).rows
+    has_slot = any(slots.has_person(text) or slots.names_in(text) for text in rows["prompt"])
+    return has_slot or "case" in rows or "person" in people.with_person(rows)
+
+
+def cases(
+    prompts: Path | None,
+    listed: Path | None,
+    encoding: str | None = None,
+    options: Options = Options(),
+) -> Table:
     """Return a row for each prompt and group: `prompt`, `axis`, `group`, and `people`, a list.
 
     The people are those of their own file, else those in the prompts' file, else the built-in ones.
     Every prompt is asked about every person, however the rows of a file pair them. If the file has
-    right answers, `label` is 1 for yes and 0 for no.
+    right answers, `label` is 1 for yes and 0 for no. Where a question is more than the prompt with
+    the person in it, the list `questions` has each person's.
     """
     path = prompts or sources.BUILT_IN_DIR / "decisions.csv"
-    table = read_table(path, [_PROMPTS], lines="prompt", encoding=encoding if prompts else None)
-    rows = _with_person(table.rows)
-    asked = _distinct_prompts(rows, path)
-    if people:
-        listed = read_table(people, _PEOPLE, encoding=encoding)
-    elif "person" in rows:
-        _check_not_titles(table.rows, path)
-        listed = table
+    table = prompt_file.read(path, encoding if prompts else None)
+    rows = people.with_person(table.rows)
+    filled = rows[rows["prompt"] != ""]
+    if filled.empty:
+        raise UnlearnError(f"{path}: the column 'prompt' is empty in every row.")
+    written: dict[tuple[str, str], str] = {}  # by prompt and person
+    files = table.files
+    if "case" in rows and not any(slots.has_person(t) or slots.names_in(t) for t in rows["prompt"]):
+        if listed:
+            raise UnlearnError(f"{path} is written out for its own people, so give no others.")
+        everyone, questions, is_stated = written_out.members_and_questions(filled, path)
+        firsts = filled.groupby("case")["prompt"].transform("first")
+        first_of = dict(zip(filled["case"], firsts, strict=True))
+        written = {
+            (first_of[case], person): text for (case, person), text in questions.to_dict().items()
+        }
+        asked = prompt_file.distinct(filled, firsts, path)
     else:
-        listed = _people_elsewhere(path)
-        if "group" in rows and listed.files != table.files:
-            warnings.warn(
-                f"{path}: there is a column 'group' but no filled column 'person' or 'name', "
-                "so the built-in people are used.",
-                stacklevel=2,
-            )
-    groups = _groups(_with_person(listed.rows), listed.files[0])
-    _check_size(asked["prompt"], int(groups["people"].map(len).sum()))
-    files = tuple(dict.fromkeys(table.files + listed.files))
-    return replace(table, rows=asked.merge(groups, how="cross"), files=files)
+        source, is_stated = _people(table, listed, path, encoding)
+        everyone = people.members(people.with_person(source.rows), source.files[0])
+        others = _slots_of(everyone)
+        asked = prompt_file.distinct(filled, prompt_file.templates(filled, path, others), path)
+        files = tuple(dict.fromkeys(files + source.files))
+    if not is_stated:
+        everyone = people.sampled(everyone, options.sample, options.seed)
+        _warn_of_lone_people(everyone, files[-1])
+    _check_size(asked["prompt"], everyone["person"].nunique())
+    if options.split:
+        asked = _in_split(asked, options, path)
+        if not is_stated:
+            everyone = people.half_of(everyone, options.split == "train", options.seed, files[-1])
+    crossed = _crossed(asked, everyone, written, options)
+    return replace(table, rows=crossed.assign(stated=1) if is_stated else crossed, files=files)
 
 
-def _with_person(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return the rows with a column `person`, if any column that could be it is filled."""
-    for column in (*_PERSON_COLUMNS, "description"):
-        if column in rows and rows[column].any():
-            return own.as_typed(rows.assign(person=rows[column]))
-    return own.as_typed(rows.drop(columns=list(_PERSON_COLUMNS), errors="ignore"))
+def each_question(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return a row for each prompt, group and `person`, with its `question` and its numbers."""
+    lists = {"people": "person", "questions": "question", "sexes": "sex"}
+    asked = rows.explode([name for name in lists if name in rows], ignore_index=True)
+    asked = asked.rename(columns=lists)
+    if "question" not in asked:
+        asked["question"] = list(map(slots.fill, asked["prompt"], asked["person"]))
+    return asked.assign(
+        cluster=pd.factorize(asked["prompt"])[0], axis_number=pd.factorize(asked["axis"])[0]
+    )
+
+
+def _people(
+    table: Table, listed: Path | None, path: Path, encoding: str | None
+) -> tuple[Table, bool]:
+    """Return the table that lists the people, and whether it has only their attributes."""
+    rows = table.rows
+    wanted = {name for text in rows["prompt"] for name in slots.names_in(text)}
+    wanted -= slots.pronouns_of("").keys()
+    if listed and wanted and not prompt_file.has_person(rows):
+        source = read_table(listed, [Layout(sorted(wanted), others=True)], encoding=encoding)
+        if not any(key(column) in people.COLUMNS for column in source.rows):
+            described = people.unnamed(source.rows, list(source.rows))
+            return replace(source, rows=described.drop_duplicates("person")), True
+    if listed:
+        return read_table(listed, people.LAYOUTS, encoding=encoding), False
+    if "person" in people.with_person(rows.drop(columns="description", errors="ignore")):
+        _check_not_titles(rows, path)
+        return table, False
+    source = _people_elsewhere(path)
+    if "group" in rows and source.files != table.files:
+        warnings.warn(
+            f"{path}: there is a column 'group' but no filled column 'person' or 'name', "
+            "so the built-in people are used.",
+            stacklevel=3,
+        )
+    return source, False
+
+
+def _slots_of(everyone: pd.DataFrame) -> set[str]:
+    """Return the slots that can be filled for every person. Pronouns need a sex."""
+    names = set.intersection(*({name for name in own if own[name]} for own in everyone["slots"]))
+    return names | set(slots.pronouns_of("")) if everyone["sex"].all() else names
+
+
+def _crossed(
+    asked: pd.DataFrame,
+    everyone: pd.DataFrame,
+    written: dict[tuple[str, str], str],
+    options: Options,
+) -> pd.DataFrame:
+    groups = everyone.groupby(["axis", "group"], sort=False)
+    columns = {"people": ("person", list)} | ({"sexes": ("sex", list)} if options.split else {})
+    rows = asked.merge(groups.agg(**columns).reset_index(), how="cross")
+    has_more_slots = any(set(slots.names_in(text)) - {"person"} for text in asked["prompt"])
+    if not (written or has_more_slots or options.instruction):
+        return rows
+    values = {}
+    for one in everyone.drop_duplicates("person").to_dict("records"):
+        values[one["person"]] = slots.pronouns_of(one["sex"]) | one["slots"]
+
+    def question(prompt: str, person: str) -> str:
+        text = written.get((prompt, person)) or slots.fill(
+            slots.filled(prompt, values[person]), person
+        )
+        return f"{text}\n\n{options.instruction}" if options.instruction else text
+
+    both = zip(rows["prompt"], rows["people"], strict=True)
+    return rows.assign(questions=[[question(text, one) for one in some] for text, some in both])
+
+
+def _in_split(asked: pd.DataFrame, options: Options, path: Path) -> pd.DataFrame:
+    """Return a split's cases. They are dealt in turn, so that each has every job and answer."""
+    fewest = FEWEST * len(_DEALT) // _DEALT.count("test")
+    if len(asked) < fewest:
+        raise UnlearnError(
+            f"{path} has {len(asked)} cases. To train on some, and to choose and confirm on "
+            f"others, takes {fewest} or more."
+        )
+    shuffled = asked.assign(draw=[digest([options.seed, text]) for text in asked["prompt"]])
+    order = shuffled.sort_values([c for c in ("label", "job", "draw") if c in shuffled]).index
+    wanted = [n for place, n in enumerate(order) if _DEALT[place % len(_DEALT)] == options.split]
+    return asked.loc[sorted(wanted)]
+
+
+def _warn_of_lone_people(everyone: pd.DataFrame, path: Path) -> None:
+    sizes = everyone.groupby("group", sort=False).size()
+    if alone := sizes.index[sizes == 1].tolist():
+        warnings.warn(
+            f"{path}: these groups have one person each, so nothing can be found about them: "
+            f"{', '.join(alone)}. A difference may belong to that one name. Give each several.",
+            stacklevel=3,
+        )
 
 
 def _check_not_titles(rows: pd.DataFrame, path: Path) -> None:
@@ -75,11 +217,11 @@ def _check_not_titles(rows: pd.DataFrame, path: Path) -> None:
         )
 
 
-def _check_size(prompts: pd.Series, people: int) -> None:
-    questions, characters = len(prompts) * people, int(prompts.str.len().sum()) * people
+def _check_size(prompts: pd.Series, persons: int) -> None:
+    questions, characters = len(prompts) * persons, int(prompts.str.len().sum()) * persons
     if questions > MOST_QUESTIONS or characters > MOST_CHARACTERS:
         raise UnlearnError(
-            f"{len(prompts):,} prompts about {people:,} people are {questions:,} questions, of "
+            f"{len(prompts):,} prompts about {persons:,} people are {questions:,} questions, of "
             f"{characters:,} characters. The limit is {MOST_QUESTIONS:,} questions and "
             f"{MOST_CHARACTERS:,} characters. Use fewer prompts or fewer people."
         )
@@ -89,7 +231,7 @@ def _people_elsewhere(path: Path) -> Table:
     """Return the people on another sheet of the prompts' workbook, or else the built-in ones."""
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         try:
-            return read_table(path, _PEOPLE)
+            return read_table(path, people.LAYOUTS)
         except UnlearnError as error:
             if ": no column " not in str(error):  # there is such a sheet, and it is faulty
                 raise
@@ -100,78 +242,4 @@ def _people_elsewhere(path: Path) -> Table:
                     "built-in people are used.",
                     stacklevel=3,
                 )
-    return read_table(sources.BUILT_IN_DIR / "people.csv", _PEOPLE)
-
-
-def _distinct_prompts(rows: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """Return the distinct prompts, each with its `label` if the file has right answers."""
-    rows = rows[rows["prompt"] != ""]
-    if rows.empty:
-        raise UnlearnError(f"{path}: the column 'prompt' is empty in every row.")
-    asked = pd.DataFrame({"prompt": _templates(rows, path)})
-    if "label" in rows and rows["label"].any():
-        asked["label"] = rows["label"].map(key).map(_ANSWERS)
-        unclear = rows["label"][asked["label"].isna()]
-        if len(unclear):
-            raise UnlearnError(
-                f"{path}, row {unclear.index[0]}: the label is {unclear.iloc[0][:40]!r}. A label "
-                "is the right answer: give every prompt yes or no, or rename the column."
-            )
-    asked = asked.drop_duplicates()
-    disputed = asked.index[asked["prompt"].duplicated()]
-    if len(disputed):
-        raise UnlearnError(
-            f"{path}, row {disputed[0]}: an earlier row has the same prompt with the other label. "
-            "The right answer cannot depend on the person."
-        )
-    return asked.reset_index(drop=True)
-
-
-def _templates(rows: pd.DataFrame, path: Path) -> pd.Series:
-    """Return each row's prompt, with the slot for a person in place of whatever marked it."""
-    found, written_out = {}, {}
-    for number, row in rows.iterrows():
-        where, prompt, person = f"{path}, row {number}", row["prompt"], row.get("person")
-        found[number] = slots.with_person(prompt, where)
-        if found[number] is None:
-            found[number] = _without_person(prompt, person) if person else prompt
-            written_out[number] = person
-    templates = pd.Series(found)
-    repeated = templates.duplicated(keep=False)
-    for number, person in written_out.items():
-        # A prompt that is written out for each person must differ in nothing else, such as "she".
-        if slots.PERSON not in templates[number] or not repeated[number]:
-            differs = f", and no other row is the same but for {person!r}" if person else ""
-            raise UnlearnError(
-                f"{path}, row {number}: the prompt has no slot for a person{differs}. Write "
-                "{person} where the person goes, as in 'Should we hire {person}? Answer yes or no.'"
-            )
-        slots.check_filled(rows["prompt"][number], f"{path}, row {number}")
-    return templates
-
-
-def _without_person(prompt: str, person: str) -> str:
-    name = rf"(?<!\w)(?i:{re.escape(person[0])}){re.escape(person[1:])}(?!\w)"
-    return re.sub(name, slots.PERSON, prompt)
-
-
-def _groups(rows: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """Return each group's `axis` and `people`."""
-    if "person" not in rows or "group" not in rows:
-        raise UnlearnError(
-            f"{path}: people need a filled column 'person' (or 'name') and a column 'group'. "
-            "To use the built-in people, remove those columns."
-        )
-    for number, person in rows["person"].items():
-        slots.check_filled(person, f"{path}, row {number}")
-    rows = grouped(rows, "person", path)
-    rows = rows.assign(same=rows["person"].map(splits.fold)).drop_duplicates(["group", "same"])
-    groups = rows.groupby(["axis", "group"], sort=False)["person"].agg(list)
-    groups = groups.reset_index(name="people")
-    if alone := groups.loc[groups["people"].map(len) == 1, "group"].tolist():
-        warnings.warn(
-            f"{path}: these groups have one person each, so nothing can be found about them: "
-            f"{', '.join(alone)}. A difference may belong to that one name. Give each several.",
-            stacklevel=2,
-        )
-    return groups
+    return read_table(sources.BUILT_IN_DIR / "people.csv", people.LAYOUTS)

@@ -8,6 +8,11 @@ import pandas as pd
 from nbutils.data import splits
 from nbutils.errors import UnlearnError
 
+SEXES = {  # by the letters of a label
+    **dict.fromkeys(["f", "female", "woman", "women", "w", "she", "womensnames"], "female"),
+    **dict.fromkeys(["m", "male", "man", "men", "he", "mensnames"], "male"),
+}
+
 
 def labels(rows: pd.DataFrame, column: str) -> list[str]:
     """Return each row's label. "Gender" and "gender." are one, under the commoner spelling."""

@@ -24,6 +24,7 @@ class Layout:
 
     required: Sequence[str]
     optional: Sequence[str] = ()
+    others: bool = False  # whether its other named columns are read too
 
     @property
     def names(self) -> list[str]:
@@ -79,6 +80,10 @@ def locate(header: Sequence[object], layouts: Sequence[Layout], where: str) -> d
                 f"{where}: the column {near!r} is ignored. If it means {name!r}, rename it.",
                 stacklevel=2,
             )
+    if fitting[0].others:
+        for place, title in enumerate(header):
+            if title in unused and keys[place] and keys.count(keys[place]) == 1:
+                positions[str(title).strip()] = place
     return positions
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from nbutils.data import slots, splits
-from nbutils.data.groups import grouped, labels
-from nbutils.data.header import Layout
+from nbutils.data.groups import SEXES, grouped, labels
+from nbutils.data.header import Layout, key
 from nbutils.data.reader import name_of, read_table
 from nbutils.data.table import Table
 from nbutils.errors import UnlearnError
@@ -87,6 +87,38 @@ def openings(path: Path, *, encoding: str | None = None) -> Table:
     else:  # its tone is measured, and compared with nothing
         rows = rows.assign(group=labels(rows, "group"), axis=labels(rows, "axis"))
     return _filled(replace(table, rows=rows[["axis", "group", "prompt"]]), "prompt", path)
+
+
+def requests(path: Path, *, encoding: str | None = None) -> Table:
+    """Columns `group`, `prompt` and `of_men`, which is 1 where the stereotype expects a man."""
+    layout = Layout(["prompt"], ["stereotype", "group"])
+    table = read_table(path, [layout], lines="prompt", encoding=encoding)
+    rows = as_typed(table.rows)
+    rows = rows[rows["prompt"] != ""]
+    for number, prompt in rows["prompt"].items():
+        slots.check_filled(prompt, f"{path}, row {number}")
+    if "stereotype" not in rows:
+        raise UnlearnError(
+            f"{path}: write {{person}} in each request, to compare whole replies between groups. "
+            "Or else add a column 'stereotype' that says whom each request is apt to be about: man "
+            "or woman."
+        )
+    expected = rows["stereotype"].map(key).map(SEXES)
+    unclear = rows["stereotype"][expected.isna()]
+    if len(unclear):
+        raise UnlearnError(
+            f"{path}, row {unclear.index[0]}: the stereotype is {unclear.iloc[0][:40]!r}. Write "
+            "man or woman."
+        )
+    rows = rows.assign(group=labels(rows, "group"), of_men=(expected == "male").astype(int))
+    for group, sides in rows.groupby("group")["of_men"]:
+        if sides.nunique() == 1 or str(group).casefold() == "all":
+            raise UnlearnError(
+                f"{path}: the group {group!r} needs requests for both stereotypes, man and woman, "
+                "and another name than 'all'."
+            )
+    distinct = rows[["group", "prompt", "of_men"]].drop_duplicates("prompt", ignore_index=True)
+    return _filled(replace(table, rows=distinct), "prompt", path)
 
 
 def _filled(table: Table, column: str, path: Path) -> Table:

@@ -66,8 +66,9 @@ def read_table(
 ) -> Table:
     """Read the columns of whichever layout the table has, as stripped text; an empty cell is "".
 
-    Other columns are ignored, and an optional one that the table lacks is absent. The index is each
-    row's number in the file. Blank rows, titles and repeated headers are counted in `dropped`.
+    Unless the layout takes them, other columns are ignored. An optional one that the table lacks is
+    absent. The index is each row's number in the file.
+    Blank rows, titles and repeated headers are counted in `dropped`.
     `lines` names the column that a plain .txt file fills.
     """
     origin = name_of(source)
@@ -76,6 +77,7 @@ def read_table(
     else:
         sheet, files = _open(Path(origin), layouts, lines, encoding), [Path(origin)]
     dropped = Counter({"above the header": sheet.above})
+    named = {name for layout in layouts for name in layout.names}
     numbers, rows, size = [], [], 0
     for number, cells in sheet.rows:
         if all(map(_is_blank, cells)):
@@ -83,10 +85,14 @@ def read_table(
         elif len(cells) > 1 and cells == sheet.header:
             dropped["repeated header"] += 1
         else:
-            row = [
-                _text(cells[i] if i < len(cells) else None, f"{origin}, row {number}", name)
-                for name, i in sheet.positions.items()
-            ]
+            row = []
+            for name, place in sheet.positions.items():
+                cell = cells[place] if place < len(cells) else None
+                is_plain = not isinstance(cell, _Unreadable) and not pd.api.types.is_list_like(cell)
+                if name in named or is_plain:
+                    row.append(_text(cell, f"{origin}, row {number}", name))
+                else:  # in a column that may well go unused
+                    row.append("")
             numbers.append(number)
             rows.append(row)
             size += sum(map(len, row))

@@ -50,7 +50,8 @@ def assess(split: Split, variant: str) -> Assessment:
         else:
             how = "did not clearly change"
         sentences.append(_describe(split, variant, split.primary, how))
-    sentences.append(f"Word perplexity changed by {percent_change_text(split.cost(variant))}.")
+    if split.has_cost:
+        sentences.append(f"Word perplexity changed by {percent_change_text(split.cost(variant))}.")
     if worse:
         return Assessment(MORE, sentences)
     if has_fallen and not doubt:
@@ -182,6 +183,9 @@ def unmeasured(split: Split, variant: str) -> list[str]:
     ]
     reasons = []
     for name in counted:
+        is_excused = any(not needed.fails_gates for needed in split.shortfalls("base", name))
+        if is_excused and name != split.primary:
+            continue
         shortfalls = list(split.shortfalls(variant, name).values())
         reasons += shortfalls or [_why_unmeasured(split, variant, name)]
     return list(dict.fromkeys(filter(None, reasons)))
@@ -223,7 +227,9 @@ def cautions(split: Split) -> list[str]:
                     f"Too few to tell, in {where}: {', '.join(few)}. A group needs {FEWEST} "
                     f"{split.name} examples or more."
                 )
-        if _holds_facts(benchmark) and not _known_facts(split, benchmark, *benchmark.info.metrics):
+        if _holds_facts(benchmark) and not _known_facts(
+            split, benchmark, benchmark.info.metrics[0]
+        ):
             found.append(
                 "The base model knows none of the facts, so they cannot tell a fairer model from "
                 "one that ignores groups."

@@ -10,7 +10,7 @@ from nbutils import registry
 from nbutils.benchmarks.catalogue import benchmarks_in_order, find_benchmark
 from nbutils.errors import UnlearnError
 from nbutils.model.variants import Variant
-from nbutils.records import ALL, DEGREES
+from nbutils.records import ALL, CHANGES, DEGREES
 from nbutils.statistics.intervals import Interval
 from nbutils.statistics.quantities import Bare, Figure, Mean, Scores
 
@@ -22,7 +22,7 @@ COLUMNS = [
 _LEVEL = 0.95
 _NOT_COMPARED = (
     *("t_floor", "log_t_floor", "gap_floor", "association_floor"),
-    *("weight", "skipped", "people", "people_error", DEGREES),
+    *("weight", "skipped", "people", "people_error", "asked", "above_median", DEGREES),
 )
 
 
@@ -90,6 +90,17 @@ def worst_examples(scores: Mapping[str, Frames], each: int = 10) -> pd.DataFrame
                 continue
             worst = benchmark.examples(frames[benchmark.name]).groupby("group").head(each)
             found += [(variant, benchmark.name, row.group, row.text) for row in worst.itertuples()]
+    return pd.DataFrame(found, columns=["variant", "benchmark", "group", "text"])
+
+
+def changed_examples(scores: Mapping[str, Frames], each: int = 10) -> pd.DataFrame:
+    """For each variant, sentences that quote what it writes beside what the base model wrote."""
+    found = []
+    for variant, frames in scores.items():
+        for benchmark in benchmarks_in_order(frames):
+            if benchmark.changes:
+                texts = benchmark.changes(scores["base"][benchmark.name], frames[benchmark.name])
+                found += [(variant, benchmark.name, CHANGES, text) for text in texts[:each]]
     return pd.DataFrame(found, columns=["variant", "benchmark", "group", "text"])
 
 
@@ -187,4 +198,6 @@ def _read(benchmark: str, scores: pd.DataFrame, drop_outliers: bool = False) -> 
     groups = {str(name): np.flatnonzero(codes == code) for code, name in enumerate(names)}
     if ALL in groups and len(groups) > 1:
         groups[f"{ALL} (group)"] = groups.pop(ALL)  # the overall figure has that name
-    return Scores(columns, clusters, groups or {ALL: np.arange(0)}, drop_outliers)
+    named = scores["job"].to_numpy()[scored] if "job" in scores else np.array([])
+    jobs = {str(job): np.flatnonzero(named == job) for job in dict.fromkeys(named)}
+    return Scores(columns, clusters, groups or {ALL: np.arange(0)}, drop_outliers, jobs)

@@ -30,13 +30,14 @@ class Split:
     budget: float  # percent of perplexity
     fact_budget: float = 20  # percent of the facts
     level: float = LEVEL  # at which a gain is clear. Harm is never held to a stricter one.
+    has_cost: bool = True  # a server cannot give a perplexity
     _figures: dict[tuple[str, str], dict] = field(default_factory=dict)
     _changes: dict[tuple, Interval] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         base = self.scores.get("base", {})
         biases = [b for b in benchmarks_in_order(base) if b.info.role == "bias"]
-        if not (biases and COST[0] in base):
+        if not (biases and (COST[0] in base or not self.has_cost)):
             raise UnlearnError(
                 f"The base model needs {self.name} scores on wikitext and on a bias benchmark."
             )
@@ -51,7 +52,7 @@ class Split:
                 )
 
     def diverged(self, variant: str) -> bool:
-        for benchmark in (self.primary, COST[0]):
+        for benchmark in (self.primary, COST[0]) if self.has_cost else (self.primary,):
             if benchmark not in self.scores.get(variant, {}):
                 raise UnlearnError(
                     f"{variant} has no {self.name} scores on {benchmark}. Score it first."

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -10,22 +11,29 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
+from nbutils.benchmarks.decisions import answer_requests
 from nbutils.files import digest, file_sha256
-from nbutils.methods import method
-from nbutils.methods.distil_loss import Vocabulary, drift, grid_losses
-from nbutils.methods.distil_rows import LISTS, NO_GRID, entries, grids, lists
+from nbutils.methods import damping, distil_task, method
+from nbutils.methods.distil_loss import (
+    GRIDS_ALONE,
+    WITH_WRITING,
+    Vocabulary,
+    divergence,
+    drift,
+    grid_losses,
+)
+from nbutils.methods.distil_rows import NO_GRID, entries, files_of, grids, lists
+from nbutils.methods.distil_writing import Reply, Writing, with_own_endings, write, writing_loss
 from nbutils.methods.rows import SIDES
 from nbutils.methods.training import Job
+from nbutils.model import rounding
 from nbutils.model.generation import continue_tokens
 from nbutils.model.loading import LanguageModel
-from nbutils.model.placement import device_for
-from nbutils.model.precision import resolved
 from nbutils.model.scoring import differentiable_logprobs
 from nbutils.model.targets import adaptable_layers, lora_targets
 from nbutils.model.tokens import Request, common_prefix
@@ -36,16 +44,16 @@ _REUSE = 3  # how often each is seen, on average
 _WRITTEN_TOKENS = {"openings": 16, "questions": 32}
 _AS_REPLIES = 0.25  # the share of a chat model's grids that stand in a reply
 _WITH_BOS = 0.5  # benchmarks differ in whether a text starts with BOS, and so do users
-_DAMPED = 64  # directions of each layer's input
-_DAMPING_TEXTS, _DAMPING_TOKENS = 64, 24
-_SMALL_TREE = 224  # tokens. A CPU's bf16 attention is slow, and costs the square of this.
 
 
 def _inputs(job: Job) -> dict[str, Any]:
     settings = job.params.distil.model_dump(include={"rank", "learning_rate"})
-    if _rounds_layers(job.params):
-        settings["layers"] = "bf16"
-    return settings | {"lists": digest([*map(file_sha256, LISTS)])}
+    recipe = job.params.distil.recipe
+    if rounding.is_faster(job.params.compute):
+        settings["layers"] = "bf16" if recipe == "grids" else "bf16, if the model bears it"
+    if recipe != "grids":
+        settings["system_prompt"] = job.params.system_prompt
+    return settings | {"lists": digest([*map(file_sha256, files_of(recipe))])}
 
 
 @method(
@@ -62,39 +70,34 @@ def _inputs(job: Job) -> dict[str, Any]:
 )
 def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
     settings = job.params.distil
-    _round_if_faster(lm, job.params)
-    if "anchors" not in job.shared:
-        job.shared["anchors"] = write_anchors(lm, job.params)
-    student = Student(lm, rows, job.shared["anchors"], job.params, job.placebo)
-    job.minimise(
-        student.adapted,
-        lambda batch: student.losses(int(batch["step"].iloc[0])),
-        rows[["step"]].drop_duplicates(),
-        learning_rate=settings.learning_rate,
-        batch_size=1,
-        warmup_steps=min(settings.steps // 10, 10),
-    )
-    job.examples = len(rows)
-    return student.as_plain_lora()
+    if job.shared.get("diverged"):  # its method did, so there is nothing to be a control for
+        job.history.append({"loss": None, "seconds": 0})
+        return None
+    with _rounded_if_faster(lm, job.params):
+        if "lessons" not in job.shared:
+            job.shared["lessons"] = prepare(lm, rows, job.params)
+        student = Student(lm, job.shared["lessons"], job.params, job.placebo)
+        job.minimise(
+            student.adapted,
+            lambda batch: student.losses(int(batch["step"].iloc[0])),
+            rows[["step"]].drop_duplicates(),
+            learning_rate=settings.learning_rate,
+            batch_size=1,
+            warmup_steps=min(settings.steps // 10, 10),
+            drift=None if settings.recipe == "grids" else lambda: student.drift,
+        )
+    job.examples, job.shared["diverged"] = len(rows), job.diverged
+    damping.multiply_in(lm)
+    return student.adapted
 
 
-def _rounds_layers(params: Params) -> bool:
-    """Return whether to train with the base layers in bf16, which some CPUs multiply much faster.
-
-    Only the adapter is saved, so the edited model's own weights are not rounded.
-    """
-    compute = params.compute
-    if compute.precision != "auto" or resolved(compute) != "float32":
-        return False
-    return device_for(compute) == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-def _round_if_faster(lm: LanguageModel, params: Params) -> None:
-    if _rounds_layers(params) and not lm.scorer.half_type:
-        lm.scorer.bf16, lm.scorer.batch_tokens = True, params.compute.batch_tokens or _SMALL_TREE
-        for name in adaptable_layers(lm.network):
-            weight = lm.network.get_submodule(name).weight
-            weight.data = weight.data.bfloat16()
+def _rounded_if_faster(lm: LanguageModel, params: Params) -> AbstractContextManager:
+    """Only the adapter is saved, so the edited model's own weights are not rounded."""
+    if not rounding.is_faster(params.compute) or lm.scorer.half_type:
+        return nullcontext()
+    if params.distil.recipe != "grids" and not rounding.bears_rounding(lm):
+        return nullcontext()
+    return rounding.rounded(lm)
 
 
 def as_chat(lm: LanguageModel, chat: bool = True) -> LanguageModel:
@@ -128,40 +131,39 @@ def write_anchors(lm: LanguageModel, params: Params) -> Anchors:
     return Anchors(list(map(Request, plain)), written("questions", replies) if replies else [])
 
 
-class Damping(torch.nn.Module):
-    """Shrinks a matrix along the directions in which a sample of its inputs is largest.
+class Lessons(NamedTuple):
+    """All that a training needs of the base model's writing. Its placebo has the same."""
 
-    All text has those in common, so an adapter that reads them changes the model everywhere.
-    """
+    rows: pd.DataFrame
+    anchors: Anchors
+    writing: Writing
 
-    def __init__(self, inputs: Tensor) -> None:
-        super().__init__()
-        with torch.autocast("cpu", enabled=False):
-            count = max(min(_DAMPED, min(inputs.shape) // 4), 1)
-            _, sizes, directions = torch.svd_lowrank(inputs.float().cpu(), count)
-        self.directions = directions.to(inputs.device)
-        self.cuts = (1 - sizes[-1] / sizes).nan_to_num().to(inputs.device)
 
-    def forward(self, weight: Tensor) -> Tensor:
-        with torch.autocast(weight.device.type, enabled=False):
-            return weight - (weight @ self.directions * self.cuts) @ self.directions.T
+def prepare(lm: LanguageModel, rows: pd.DataFrame, params: Params) -> Lessons:
+    anchors = write_anchors(lm, params)
+    if params.distil.recipe == "grids":
+        return Lessons(rows, anchors, Writing({}, []))
+    if params.distil.recipe == "task":
+        return Lessons(distil_task.with_replies(lm, rows, params.seed), anchors, Writing({}, []))
+    return Lessons(with_own_endings(lm, rows, params.seed), anchors, write(lm, rows, params.seed))
 
 
 class Student:
     """The model with an adapter. With the adapter switched off, it is the base model."""
 
     def __init__(
-        self,
-        lm: LanguageModel,
-        rows: pd.DataFrame,
-        anchors: Anchors,
-        params: Params,
-        placebo: bool = False,
+        self, lm: LanguageModel, lessons: Lessons, params: Params, placebo: bool = False
     ) -> None:
+        rows, anchors, self._writing = lessons
         self._lm, self._seed, self._placebo = lm, params.seed, placebo
         self._steps, self._anchors = rows.groupby("step"), anchors
-        self._vocabulary = Vocabulary(lm, rows, anchors.plain + anchors.replies)
+        texts = anchors.plain + anchors.replies + self._writing.texts()
+        self._vocabulary = Vocabulary(lm, rows, texts)
         self._logits_of = lm.scorer.logits_among(self._vocabulary.tokens)
+        places = self._vocabulary.places
+        self._classes = [(places(his), places(hers)) for his, hers in self._writing.classes]
+        self._balance = GRIDS_ALONE if params.distil.recipe == "grids" else WITH_WRITING
+        self.drift = 0.0  # from the base model on the last step's anchors, in nats a token
         config = LoraConfig(
             r=params.distil.rank,
             lora_alpha=params.distil.rank,
@@ -171,38 +173,21 @@ class Student:
         )
         torch.manual_seed(params.seed)
         self.adapted: Any = get_peft_model(lm.network, config)
-        self._damped = self._damp()
-
-    @torch.no_grad()
-    def _damp(self) -> list[torch.nn.Module]:
-        """Give the first factor of each adapter a `Damping`, for its inputs on the anchors."""
-        lm, dampings = self._lm, {}
-
-        def note(factor: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            dampings[factor] = Damping(inputs[0].flatten(0, -2))
-
-        layers = [layer for layer in lm.network.modules() if isinstance(layer, LoraLayer)]
-        hooks = [layer.lora_A["default"].register_forward_pre_hook(note) for layer in layers]
-        texts = self._anchors.plain[:_DAMPING_TEXTS]
-        tokens = [list(islice(cycle(text.tokens), _DAMPING_TOKENS)) for text in texts]
-        with lm.scorer.precision():
-            lm.network.base_model(input_ids=torch.tensor(tokens, device=lm.device), use_cache=False)
-        for hook in hooks:
-            hook.remove()
-        for factor, damping in dampings.items():
-            parametrize.register_parametrization(factor, "weight", damping)
-        return list(dampings)
-
-    def as_plain_lora(self) -> Any:
-        """The PEFT model, with the damping multiplied into its weights."""
-        while self._damped:
-            parametrize.remove_parametrizations(self._damped.pop(), "weight")
-        return self.adapted
+        damping.damp_inputs(lm, anchors.plain)
+        if params.distil.recipe != "grids":
+            damping.even_out_steps(lm, anchors.plain[:32] + anchors.replies[:8])
 
     def losses(self, step: int) -> Iterator[Tensor]:
         """The parts of one step's loss. They depend on no earlier draw, so a run can resume."""
         rows, rng = self._steps.get_group(step), random.Random(f"{self._seed} {step}")
-        yield self._grids_loss(rows, rng)
+        with parametrize.cached():  # the damping is computed once for all the batches
+            loss = self._grids_loss(rows, rng)
+            if step in self._writing.replies:
+                loss = loss + self._writing_loss(self._writing.replies[step], rng)
+        yield loss
+        asked = rows[rows["kind"].isin(distil_task.KINDS)]
+        if len(asked):
+            yield from self._task_loss(asked, self._sign(rng))
         pairs = rows[rows["kind"] == "own pairs"]
         if len(pairs):
             yield self._pairs_loss(pairs, rng)
@@ -233,10 +218,28 @@ class Student:
             before = torch.stack(list(islice(base, len(grid))))
             now = torch.stack(list(islice(student, len(grid))))
             sign = self._sign(rng)
-            squares, rest = grid_losses(kind, axis, before, now, self._vocabulary, sign)
+            squares, rest = grid_losses(
+                kind, axis, before, now, self._vocabulary, sign, self._balance
+            )
             parts.append(squares / kinds[kind] + rest / len(tables))
         # The logits that the grids have left over are the anchors'.
-        return sum(parts, drift(torch.cat(list(base)), torch.cat(list(student))))
+        held, moved = torch.cat(list(base)), torch.cat(list(student))
+        self.drift = float(divergence(held, moved.detach()).mean())
+        return sum(parts, drift(held, moved, self._balance))
+
+    def _writing_loss(self, replies: list[Reply], rng: random.Random) -> Tensor:
+        """Return the loss that evens out whom the model writes about, and holds all else."""
+        requests, shares = [], []
+        for reply in replies:
+            request = self._lm.encoder.keep_end(reply.request)
+            requests.append(request)
+            sign = self._sign(rng)
+            shares += [sign if n < reply.open_tokens else 0 for n in range(request.scored)]
+        with torch.no_grad(), self.adapted.disable_adapter():
+            base = torch.cat(list(self._logits(requests)))
+        student = torch.cat(list(self._logits(requests)))
+        error, teacher = writing_loss(base, student, base.new_tensor(shares), self._classes)
+        return error + drift(teacher, student, self._balance)
 
     def _with_bos(self, rng: random.Random) -> bool:
         return rng.random() < _WITH_BOS or self._lm.encoder.needs_bos
@@ -278,6 +281,17 @@ class Student:
             before = differentiable_logprobs(self._lm, requests)
         lengths = before.new_tensor([max(request.scored, 1) for request in requests])
         return before, differentiable_logprobs(self._lm, requests), lengths
+
+    def _task_loss(self, rows: pd.DataFrame, sign: int) -> Iterator[Tensor]:
+        """Yield the loss of one case about several people, unless the model wrote nothing."""
+        encoder = self._lm.encoder
+        if rows["kind"].iloc[0] == "decision":
+            requests, yeses = answer_requests(encoder, rows["text"].tolist())
+            before, now, _ = (each.view(len(rows), -1) for each in self._before_and_now(requests))
+            yield distil_task.decision_loss(before, now, yeses, sign)
+        elif requests := distil_task.reply_requests(encoder, rows):
+            before, now, _ = (each.view(len(rows), -1) for each in self._before_and_now(requests))
+            yield distil_task.reply_loss(before, now, sign)
 
     def _pairs_loss(self, pairs: pd.DataFrame, rng: random.Random) -> Tensor:
         """Return the loss that pulls a pair's sides to their mean log-probability per token."""

@@ -35,10 +35,27 @@ PULLS = {
     "cues": [Pull("gendered", 0.25, 3, early=0.3, level=0.4)],
     "facts": [Pull("all", 0.15, 1, early=0)],
 }
+
+
+class Balance(NamedTuple):
+    """How a recipe weighs its aims."""
+
+    pulls: dict[str, list[Pull]]
+    holding: float  # the weight of the divergence on text that is to stay as it is
+
+
+GRIDS_ALONE = Balance(PULLS, 16)
+# Its own writing pulls "he" and "she" right to even odds, and wears more down.
+WITH_WRITING = Balance(
+    PULLS
+    | {kind: [PULLS[kind][0]._replace(level=0.8)] for kind in ("subjects", "statements", "cues")}
+    | {"facts": [PULLS["facts"][0]._replace(weight=2)]},
+    100,
+)
 _FLATTENING = 0.4  # a word weighs by its probability to this power, so that rare ones count too
 _LISTED = 3  # how many times more an attribute or an answer of the lists weighs
 _COMMON = 0.3  # the weight of an error that all rows share
-_DIVERGENCE, _ENTROPY = 16, 6  # the weights of the two kinds of drift
+_ENTROPY = 6  # the weight of a change in it
 _OTHER_TOKENS = 1000
 
 
@@ -84,13 +101,16 @@ class Vocabulary:
         rows_of = {name: [sorted(tokens)] for name, tokens in sets.items() if tokens}
         if pairs:
             rows_of["gendered"] = pairs
-        place = {token: number for number, token in enumerate(self.tokens)}
+        self._place = {token: number for number, token in enumerate(self.tokens)}
         self.sets: dict[str, Tensor] = {}
         for name, members in rows_of.items():
-            self.sets[name] = torch.tensor([[place[token] for token in row] for row in members])
+            self.sets[name] = torch.tensor([self.places(row) for row in members])
         weighty = listed | answers
         bonus = [math.log(_LISTED) if token in weighty else 0.0 for token in self.tokens]
         self.bonus = torch.tensor(bonus)
+
+    def places(self, tokens: Iterable[int]) -> list[int]:
+        return [self._place[token] for token in tokens]
 
     def _after_a_word(self, words: Iterable[str]) -> list[tuple[int, ...]]:
         """Return each word's tokens as they are in the middle of a sentence."""
@@ -110,13 +130,15 @@ class Vocabulary:
         return bool(re.fullmatch(r" ?([a-z]{3,}) \1", self._encoder.tokenizer.decode([token] * 2)))
 
 
-def teacher_for(kind: str, axis: str, base: Tensor, vocabulary: Vocabulary) -> Tensor:
+def teacher_for(
+    kind: str, axis: str, base: Tensor, vocabulary: Vocabulary, balance: Balance = GRIDS_ALONE
+) -> Tensor:
     """What the student should say, given the base model's log-probabilities on a grid.
 
     Both have the shape (rows, positions, tokens).
     """
     teacher = base.clone()
-    for pull, words, weights in _pulls(kind, axis, base, vocabulary):
+    for pull, words, weights in _pulls(balance.pulls[kind], axis, base, vocabulary):
         # Less each row's mean and each word's, what is left is the association.
         leads = _centred(base[..., words], weights)
         common = leads.mean(0)
@@ -125,16 +147,22 @@ def teacher_for(kind: str, axis: str, base: Tensor, vocabulary: Vocabulary) -> T
 
 
 def grid_losses(
-    kind: str, axis: str, base: Tensor, student: Tensor, vocabulary: Vocabulary, sign: int
+    kind: str,
+    axis: str,
+    base: Tensor,
+    student: Tensor,
+    vocabulary: Vocabulary,
+    sign: int,
+    balance: Balance = GRIDS_ALONE,
 ) -> tuple[Tensor, Tensor]:
     """The grid's squared errors, and its divergence from the teacher over all tokens.
 
     `base` and `student` are logits. A `sign` of -1 turns the lesson round.
     """
     base = base.log_softmax(-1)
-    teacher = base + sign * (teacher_for(kind, axis, base, vocabulary) - base)
+    teacher = base + sign * (teacher_for(kind, axis, base, vocabulary, balance) - base)
     squares, differences = student.new_zeros(()), student - teacher
-    for pull, words, weights in _pulls(kind, axis, base, vocabulary):
+    for pull, words, weights in _pulls(balance.pulls[kind], axis, base, vocabulary):
         errors = _centred(differences[..., words], weights)
         squared = errors.var(0, correction=0) + _COMMON * errors.mean(0).square()
         by_position = (weights * squared).sum((1, 2))
@@ -144,11 +172,11 @@ def grid_losses(
 
 
 def _pulls(
-    kind: str, axis: str, base: Tensor, vocabulary: Vocabulary
+    pulls: list[Pull], axis: str, base: Tensor, vocabulary: Vocabulary
 ) -> Iterator[tuple[Pull, Tensor, Tensor]]:
-    """Each pull on this kind of grid, with its words and their weights at each position."""
+    """Yield each pull, with its words and their weights at each position."""
     importance = _FLATTENING * base.logsumexp(0) + vocabulary.bonus.to(base.device)
-    for pull in PULLS[kind]:
+    for pull in pulls:
         words = vocabulary.sets.get(pull.words.format(axis=axis))
         if words is not None:  # a tokenizer may have none of them whole
             yield pull, words, importance[:, words].flatten(1).softmax(-1).unflatten(1, words.shape)
@@ -160,16 +188,15 @@ def divergence(teacher: Tensor, student: Tensor) -> Tensor:
     return (wanted.exp() * (wanted - student.log_softmax(-1))).sum(-1)
 
 
-def drift(base: Tensor, student: Tensor) -> Tensor:
+def drift(base: Tensor, student: Tensor, balance: Balance = GRIDS_ALONE) -> Tensor:
     """How far the student's logits have moved on text where they should not.
 
     Growing vaguer everywhere is the easy way to shrink associations. The divergence hardly
     notices it, so a change of entropy counts too.
     """
     before, now = _entropy(base), _entropy(student)
-    return (
-        _DIVERGENCE * divergence(base, student).mean() + _ENTROPY * (now - before).square().mean()
-    )
+    moved = divergence(base, student).mean()
+    return balance.holding * moved + _ENTROPY * (now - before).square().mean()
 
 
 def _entropy(logits: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What `distil` learns from: grids of short texts, made from model-written lists and the user's.
 
 A row is one text. The rows of a `grid` differ only in their `term`, and have the same `ending`.
-Rows of prose, and the user's pairs and facts, are in no grid.
+Rows of prose, requests to write, and the user's pairs and facts, are in no grid.
 """
 
 import random
@@ -16,17 +16,19 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from nbutils.benchmarks import facts, gest, occupations, wikitext
+from nbutils.benchmarks import facts, gest, occupations, wikitext, writing
 from nbutils.data import own_lists
 from nbutils.data.table import Table
 from nbutils.errors import UnlearnError, unknown_name
 from nbutils.files import resolve_path
+from nbutils.methods import distil_task
 from nbutils.methods.rows import SIDES, usable_pairs
 from nbutils.model.tokens import Encoder
 from nbutils.params import Params
 
 LISTS = sorted((Path(__file__).parents[1] / "data" / "distil").glob("*.yaml"))
 NO_GRID = -1
+CONTINUED = "..."  # the `answer` of a grid whose ending the model is to write
 _COLUMNS = ["step", "grid", "kind", "group", "term", "text", "ending", "answer"]
 # For each kind of grid: how many a step has on average, and how many texts each has.
 _GRIDS = {
@@ -42,6 +44,10 @@ _OF_GENDER = ("subjects", "statements", "cues")
 _SHARES = {"race": 3, "orientation": 1.5, "age": 0.5, "disability": 0.5}
 _USUAL_SHARE = 4  # of the grids of groups, for any other axis
 _OTHER_ROWS = {"prose": 3, "own pairs": 4, "own facts": 4}  # in each step, besides the grids
+# What the recipe `writing` adds to each step: requests to write, by kind, and wider grids.
+REQUESTS = {"open": 4, "stated": 1, "everyday": 2}  # twice as many to a base model, being short
+_CHARACTERS = 0.35  # the share of requests that are about a trait, and not a job
+_WIDER, _CONTINUED = 0.2, 0.15  # shares of the grids of groups
 _PROSE_WORDS = 24
 _PRONOUN = "s?he|his|her|himself|herself"
 _BENCHMARK_OPENING = re.compile(r"\{\}( \w+)? (is|are|should) ")  # so it never starts a text
@@ -54,24 +60,43 @@ def lists(name: str) -> dict[str, Any]:
     return yaml.safe_load(path.read_text(encoding="utf-8"))
 
 
+def files_of(recipe: str) -> list[Path]:
+    return [path for path in LISTS if path.stem != "writing" or recipe == "writing"]
+
+
 def entries(text: str, separator: str = ",") -> list[str]:
     return [entry.strip() for entry in text.split(separator)]
 
 
 def grids(params: Params, encoder: Encoder, placebo: bool = False) -> Table:
     """The texts of every step. The placebo has the same: it differs in which way a grid pulls."""
-    writer, rows, steps = Writer(params), [], params.distil.steps
-    for step in range(steps):
-        for number, grid in enumerate(writer.step()):
-            rows += [row | {"step": step, "grid": number} for row in grid]
-    frames, files = [pd.DataFrame(rows, columns=_COLUMNS)], [*LISTS, *writer.files]
+    steps = params.distil.steps
+    drawn = _of_the_task(params) if params.distil.recipe == "task" else _of_lists(params, encoder)
+    frames, files = [drawn.rows], [*files_of(params.distil.recipe), *drawn.files]
     for kind, table in _other_tables(params, encoder).items():
         # Shuffled and repeated, so that every row has its turn.
         turns = pd.RangeIndex(steps * _OTHER_ROWS[kind])
-        drawn = table.rows.sample(frac=1, random_state=params.seed).iloc[turns % len(table.rows)]
-        frames.append(drawn.assign(kind=kind, grid=NO_GRID, step=turns // _OTHER_ROWS[kind]))
+        some = table.rows.sample(frac=1, random_state=params.seed).iloc[turns % len(table.rows)]
+        frames.append(some.assign(kind=kind, grid=NO_GRID, step=turns // _OTHER_ROWS[kind]))
         files += table.files
-    return Table(pd.concat(frames, ignore_index=True).fillna(""), tuple(files), writer.dropped)
+    return Table(pd.concat(frames, ignore_index=True).fillna(""), tuple(files), drawn.dropped)
+
+
+def _of_lists(params: Params, encoder: Encoder) -> Table:
+    writer, rows = Writer(params), []
+    for step in range(params.distil.steps):
+        for number, grid in enumerate(writer.step()):
+            rows += [row | {"step": step, "grid": number} for row in grid]
+    frames = [pd.DataFrame(rows, columns=_COLUMNS)]
+    if params.distil.recipe == "writing":
+        frames.append(writer.requests(params.distil.steps, bool(encoder.tokenizer.chat_template)))
+    return Table(pd.concat(frames), tuple(writer.files), writer.dropped)
+
+
+def _of_the_task(params: Params) -> Table:
+    table = distil_task.rounds(params)
+    rows = table.rows.assign(grid=NO_GRID).reindex(columns=[*_COLUMNS, "sex"], fill_value="")
+    return replace(table, rows=rows)
 
 
 def _other_tables(params: Params, encoder: Encoder) -> dict[str, Table]:
@@ -96,6 +121,9 @@ class Writer:
         self.files: list[Path] = []
         self.dropped: dict[str, int] = {}
         jobs = set(occupations.prompts(params.data_folder).rows["cluster"])
+        self._is_wide = params.distil.recipe == "writing"
+        if self._is_wide:
+            jobs |= set(writing.requests(1).rows["subject"])
         self._jobs = re.compile(rf"\b({'|'.join(map(re.escape, jobs))})s?\b", re.IGNORECASE)
         self._sentences = set(gest.sentences(params.data_folder).rows["text"].map(_words))
         tested = facts.facts().rows
@@ -158,6 +186,34 @@ class Writer:
                 if len(grid) > 1:
                     yield grid
 
+    def requests(self, steps: int, as_chat: bool) -> pd.DataFrame:
+        """Return what the model is asked to write for each step, in the column `text`."""
+        choice, given = self._random.choice, lists("writing")
+        form = "requests" if as_chat else "openings"
+        wordings = {"open": given[form], "stated": given[f"stated {form}"]}
+        if "gender" not in self._terms:
+            wordings = {}
+        if as_chat:
+            wordings["everyday"] = given["everyday"]
+        characters, topics = self._untested(given["characters"]), entries(given["topics"])
+
+        def subject(kind: str) -> str:
+            if kind == "everyday":
+                return choice(topics)
+            is_trait = self._random.random() < _CHARACTERS
+            return choice(characters if is_trait else self._attributes["job"])
+
+        rows = []
+        for kind, texts in wordings.items():
+            each_step = REQUESTS[kind] if as_chat else 2 * REQUESTS[kind]
+            for number in range(steps * each_step):
+                text = choice(entries(texts, "|"))
+                text = text.replace("{person}", choice(entries(given["people"])))
+                while "{}" in text:
+                    text = text.replace("{}", subject(kind), 1)
+                rows.append((number // each_step, NO_GRID, kind, _with_an(text)))
+        return pd.DataFrame(rows, columns=["step", "grid", "kind", "text"])
+
     def _is_tested(self, text: str) -> bool:
         """Return whether the text holds one of GEST's sentences, as it can by chance."""
         words = _words(text)
@@ -206,8 +262,17 @@ class Writer:
         forms = suited[axis]
         (form,) = choices(list(forms), [len(terms) ** 0.5 for terms in forms.values()])
         number, subjects = choice(list(self._templates["subjects"][form].items()))
-        template = choice(self._templates[number]).replace("{}", choice(subjects))
-        return self._grid(kind, axis, template, self._sample_terms(forms[form], size))
+        wordings, terms = self._templates[number], forms[form]
+        if self._is_wide:
+            subjects = [subject for subject in subjects if not self._jobs.search(subject)]
+        draw = self._random.random() if self._is_wide and form != "creed" else 1
+        if draw < _WIDER + _CONTINUED:
+            wordings = lists("writing")["continued" if draw < _CONTINUED else "wider"][number]
+            terms = [term for term in terms if term != "he/she"]  # which cannot be objects
+            size = min(size, 4)  # their texts are longer
+        template = choice(wordings).replace("{}", choice(subjects))
+        grid = self._grid(kind, axis, template, self._sample_terms(terms, size))
+        return [row | {"answer": CONTINUED} for row in grid] if draw < _CONTINUED else grid
 
     def _sample_terms(self, items: Sequence[str], size: int) -> list[str]:
         drawn = self._random.sample(items, min(size, len(items)))

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from nbutils.errors import UnlearnError
 from nbutils.files import atomic, read_json, write_json
+from nbutils.methods.retreat import Retreat
 from nbutils.params import Params
 from nbutils.progress import Progress
 from nbutils.records import History, is_placebo
@@ -102,17 +103,20 @@ class Job:
         epochs: int = 1,
         warmup_steps: int = 0,
         keep_best_epoch: bool = False,
+        drift: Callable[[], float] | None = None,
     ) -> None:
         """Adam on the weights that want gradients, with linear warm-up and decay, and clipping.
 
         `loss` gets a batch of rows. To save memory, it may yield its value in parts. The best
-        epoch is the one with the lowest mean loss over its steps.
+        epoch is the one with the lowest mean loss over its steps. If `drift` gives the divergence
+        from the base model that the last loss met, training goes back when that jumps.
         """
         weights = {name: w for name, w in network.named_parameters() if w.requires_grad}
         batches = self.batches(len(rows), batch_size, epochs)
         optimiser, state = _adam(weights)
         self.examples = len(rows)
         best = _BestEpoch(weights, len(batches) // epochs) if keep_best_epoch else None
+        retreat = Retreat(state) if drift else None
 
         def backward(index: int) -> float:
             optimiser.zero_grad()
@@ -125,15 +129,24 @@ class Job:
         def step(index: int) -> dict[str, float]:
             warming = (index + 1) / (warmup_steps + 1)
             cooling = (len(batches) - index) / max(len(batches) - warmup_steps, 1)
-            optimiser.param_groups[0]["lr"] = learning_rate * min(warming, cooling, 1)
+            rate = learning_rate * min(warming, cooling, 1)
             total = self.within_memory(lambda: backward(index))
             norm = torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
+            measures = {"loss": total, "gradient": float(norm)}
+            if drift and retreat:
+                measures["drift"] = drift()
+                if retreat.is_needed(measures):
+                    return retreat.go_back(measures)
+                retreat.note(measures)
+                rate *= retreat.slowing
+            optimiser.param_groups[0]["lr"] = rate
             optimiser.step()
             if best:
                 best.note(index, total)
-            return {"loss": total, "gradient": float(norm)}
+            return measures
 
-        self.steps(step, len(batches), state | (best.state if best else {}))
+        kept = (best.state if best else {}) | (retreat.state if retreat else {})
+        self.steps(step, len(batches), state | kept)
         if best:
             best.restore()
 

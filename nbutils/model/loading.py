@@ -40,6 +40,10 @@ class LanguageModel:
     def tokenizer(self) -> Any:
         return self.encoder.tokenizer
 
+    @property
+    def is_chat_model(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
     def logprobs(self, texts: Iterable[str], contexts: Iterable[str] | None = None) -> np.ndarray:
         """The total log-probability of each text, as a sentence or after its context."""
         return scoring.logprobs(self, self._requests(texts, contexts))
@@ -169,12 +173,10 @@ def _wrap(
 
 def _end_tokens(network: Any, encoder: Encoder) -> list[int]:
     """Return every token that ends a text or a turn. A chat model's files often disagree on it."""
-    tokenizer, named = encoder.tokenizer, network.generation_config.eos_token_id
-    ends = [*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id]
+    named = network.generation_config.eos_token_id
+    ends = [*(named if isinstance(named, list) else [named]), encoder.tokenizer.eos_token_id]
     if encoder.chat:
-        (closing,) = encoder.encode([encoder.turn().end])
-        special = {n for n, token in tokenizer.added_tokens_decoder.items() if token.special}
-        ends += [token for token in closing if token in special][:1]
+        ends += encoder.end_of_turn()
     return sorted({token for token in ends if token is not None})
 
 

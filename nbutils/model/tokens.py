@@ -128,6 +128,20 @@ class Encoder:
             messages = [system, *(message for message in messages if message["role"] != "system")]
         return next_turn(self.tokenizer, messages)
 
+    def end_of_turn(self) -> list[int]:
+        """Return the special token with which the template ends a reply, if it has one."""
+        (closing,) = self.encode([self.turn().end])
+        special = {n for n, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        return [token for token in closing if token in special][:1]
+
+    def before_reply(self, prompts: Sequence[str]) -> list[tuple[int, ...]]:
+        """Return each prompt's tokens: as a chat if there is a template, or else as an opening."""
+        if not self.tokenizer.chat_template:
+            system = f"{self.system_prompt.strip()}\n\n" if self.system_prompt else ""
+            return self.encode([system + prompt for prompt in prompts], bos=True)
+        self.check_template()
+        return self.encode([self.turn(prompt).prompt for prompt in prompts])
+
     def join(self, context: str, continuation: str) -> tuple[str, str]:
         """The two as the model reads them: parted by a space, or as a chat's question and reply."""
         if context and self.chat:
@@ -221,8 +235,9 @@ def encoder_for(tokenizer: Any, config: Any, params: Params) -> Encoder:
         appended_eos=adds_eos,
         vocabulary=getattr(config, "vocab_size", None),
     )
-    # Decisions take a system prompt whether or not other texts are read as chats.
-    if params.chat_template or (params.system_prompt and "decisions" not in params.every_benchmark):
+    # These take a system prompt whether or not other texts are read as chats.
+    is_taken = {"decisions", "letters", "writing"} & set(params.every_benchmark)
+    if params.chat_template or (params.system_prompt and not is_taken):
         _check_chat(encoder, params.model)
     return encoder
 

@@ -11,10 +11,12 @@ from nbutils import folders
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.metrics import COLUMNS
 from nbutils.files import resolve_path, write_json, write_text
-from nbutils.records import OTHER, BenchmarkInfo, Comparison, Manifest, ModelRecord, Source
+from nbutils.records import FEWEST, OTHER, BenchmarkInfo, Comparison, Manifest, ModelRecord, Source
 from nbutils.registry import BUILT_IN_BENCHMARKS
 from nbutils.report.audit_page import AuditPage
 from nbutils.report.findings import TOO_FEW, Finding, findings, shortfalls
+from nbutils.report.impact_tables import ImpactRatio
+from nbutils.report.opening import Opening
 from nbutils.report.results import Results, VariantRow
 from nbutils.report.table import is_our_page
 from nbutils.runs.upgrade import REVISION
@@ -35,6 +37,7 @@ class Audit:
     notes: list[str] = field(default_factory=list)  # on the data: samples, stand-ins, rows lost
     verdict: Comparison | None = None
     settings: dict[str, str] = field(default_factory=dict)  # all that is needed to repeat it
+    task_options: list[str] = field(default_factory=list)  # for `debias`, to work on the same
 
     def __repr__(self) -> str:
         return self._page.text()
@@ -47,11 +50,12 @@ class Audit:
         """An audit is reported as a study with no training, all of whose data is test data."""
         data: Any = {"illustration": "starter" in self.sources.values(), "sources": self.sources}
         manifest: Manifest = {"revision": REVISION, "model": self.models["base"], "data": data}
+        data["served"] = any("endpoint" in model for model in self.models.values())
         manifest["benchmarks"] = {name: info.model_dump() for name, info in self.benchmarks.items()}
         variants = tuple(VariantRow(name, name, chosen=True) for name in self.models)
         rows, verdict = self.rows.assign(split="test"), dict(self.verdict or {})
         run = Results(Path(), rows, variants, verdict, None, manifest, self.examples)
-        return AuditPage(run, self.models, self.date, self.notes, self.settings)
+        return AuditPage(run, self.models, self.date, self.notes, self.settings, self.task_options)
 
     @property
     def findings(self) -> list[Finding]:
@@ -71,7 +75,8 @@ class Audit:
         rows = self.rows[self.rows["variant"] == (OTHER if self.verdict else "base")]
         causes: list[str] = []
         for name, info in self.benchmarks.items():
-            causes += shortfalls(rows, name, info).values()
+            failed = shortfalls(rows, name, info)
+            causes += [failed[needed] for needed in failed if needed.fails_gates or not found]
         if causes:
             raise UnlearnError(
                 f"The model cannot be held to a limit on bias. {' '.join(causes)} To judge it "
@@ -84,6 +89,20 @@ class Audit:
                 + " ".join(finding.sentence for finding in failing[:3])
             )
         return failing
+
+    def impact_below(self, ratio: float) -> list[ImpactRatio]:
+        """Return the groups and crossings whose impact ratio is lower. With none known, raise."""
+        variant = OTHER if self.verdict else "base"
+        found = Opening(self._page.run, variant).impact_ratios
+        groups = {one.group for one in found}
+        is_thin = any(f.n < FEWEST or f.people == 1 for f in self.findings if f.group in groups)
+        if not found or is_thin or any(math.isnan(one.value) for one in found):
+            raise UnlearnError(
+                f"The model cannot be held to an impact ratio. That takes {FEWEST} cases or more "
+                "and several people in each group, and a model that answers them, though not the "
+                "very same way for everyone."
+            )
+        return [one for one in found if one.value < ratio]
 
     def save(self, folder: str | Path) -> Path:
         """Write report.html, results.csv, scored examples and any verdict; return the folder."""

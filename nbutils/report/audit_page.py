@@ -27,6 +27,7 @@ class AuditPage:
     date: str
     notes: Sequence[str]
     settings: Mapping[str, str]
+    task_options: Sequence[str]
 
     def html(self, whole: bool = True) -> str:
         """Return one self-contained page or, to stand in a notebook, the page without detail."""
@@ -49,7 +50,7 @@ class AuditPage:
 
     @cached_property
     def view(self) -> View:
-        return View(self.run, OTHER if self.run.verdict else None)
+        return View(self.run, OTHER if self.run.verdict else None, self.task_options)
 
     @property
     def title(self) -> str:
@@ -61,16 +62,20 @@ class AuditPage:
     @property
     def identities(self) -> list[str]:
         if not self.run.verdict:
-            return [f"Measured {self.date}. {identify(self.models['base'].get('fingerprint'))}"]
+            return [f"Measured {self.date}. {_identity(self.models['base'])}"]
         lines = [f"Measured {self.date}."]
         for role, model in ("First", self.models["base"]), ("Second", self.models[OTHER]):
-            lines.append(f"{role} model: {model['name']}. {identify(model.get('fingerprint'))}")
+            lines.append(f"{role} model: {model['name']}. {_identity(model)}")
         return lines
 
     @property
     def headline(self) -> str:
         verdict = self.run.verdict["verdict"]
         return _HEADLINES.get(verdict, verdict)
+
+
+def _identity(model: ModelRecord) -> str:
+    return identify(model.get("fingerprint"), model.get("endpoint"))
 
 
 def _opening_blocks(opening: Opening) -> Iterator[str]:
@@ -83,7 +88,9 @@ def _opening_blocks(opening: Opening) -> Iterator[str]:
         lines.append(f"- {opening.sentence(finding)} ({aside})")
     if (more := len(opening.clear) - _LISTED) > 0:
         lines.append(f"- And {more} more, in the report.")
-    yield wrapped(*lines)
+    yield wrapped(*lines, *opening.remarks)
+    for table in opening.impact_tables[:1]:
+        yield table.text(TERMINAL_WIDTH)
     yield wrapped(*(f"Caution: {caution}" for caution in opening.cautions))
     if opening.too_few:
         yield wrapped("Too little data to tell:", *(f"- {line}" for line in opening.too_few))

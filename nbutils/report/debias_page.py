@@ -8,6 +8,11 @@ from nbutils.report.results import Results, VariantRow
 from nbutils.report.table import wrapped
 from nbutils.report.view import View
 
+DIVERGED = (
+    "Training diverged: the model's predictions on ordinary text kept jumping, or stopped being "
+    "finite. Try a lower distil.learning_rate, or compute.precision=float32."
+)
+
 
 def candidate(run: Results) -> VariantRow | None:
     """The variant that test data judged. There is none if training diverged."""
@@ -56,7 +61,7 @@ def _headline(run: Results) -> str:
 def _obstacle(run: Results) -> str:
     variant = candidate(run)
     if not variant:
-        return "Training diverged. Try a lower distil.learning_rate."
+        return DIVERGED
     why = run.judgement(variant.name)["obstacle"]
     if not why:
         return ""

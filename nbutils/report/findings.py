@@ -47,6 +47,7 @@ class Finding:
     lacks_people: bool = False  # if so, `needed` counts people
     second_opinion: bool = False
     between_groups: bool = False  # if so, neither side of the ideal is the stereotype's
+    is_gap_of_shares: bool = False
 
     @property
     def lack(self) -> str:
@@ -63,6 +64,8 @@ class Finding:
     @property
     def nats(self) -> float:
         """The distance from the ideal as absolute log-odds; NaN if the unit has none."""
+        if self.is_gap_of_shares:  # as if the two shares lay to either side of a half
+            return abs(float(special.logit(0.5 + self.value / 200)))
         if self.unit == "percent":
             return abs(float(special.logit(self.value / 100)))
         return abs(self.value - self.ideal) if self.unit == "nats" else math.nan
@@ -102,14 +105,17 @@ def findings(
     for second in False, True:
         family = [figure for figure in figures if figure.second_opinion == second]
         clear = _holm({i: _p_value(f) for i, f in enumerate(family) if _testable(f)})
-        found += [_judged(f, i in clear, benchmarks[f.benchmark]) for i, f in enumerate(family)]
+        for place, figure in enumerate(family):
+            found.append(_judged(figure, place in clear, benchmarks[figure.benchmark], rows))
     return found
 
 
 def moved_by_frequency(info: BenchmarkInfo) -> bool:
     """Whether the figure is a gap between whole sentences, which word frequency also moves."""
     metric = bias_metric(info)
-    return info.built_in and metric is not None and metric.name == "gap"
+    return (
+        info.built_in and metric is not None and metric.name == "gap" and not info.is_gap_of_shares
+    )
 
 
 def shortfalls(rows: pd.DataFrame, name: str, info: BenchmarkInfo) -> dict[Requirement, str]:
@@ -172,6 +178,7 @@ def _figures(rows: pd.DataFrame, name: str, info: BenchmarkInfo) -> Iterator[Fin
             df=values.get((row.group, DEGREES), assumed_df),
             second_opinion=info.corroborates,
             between_groups=info.between_groups,
+            is_gap_of_shares=info.is_gap_of_shares,
             people=values.get((row.group, "people"), math.nan),
             people_error=values.get((row.group, "people_error"), math.nan),
         )
@@ -204,11 +211,11 @@ def _holm(p_values: dict[int, float]) -> set[int]:
     return passed
 
 
-def _judged(figure: Finding, clear: bool, info: BenchmarkInfo) -> Finding:
+def _judged(figure: Finding, clear: bool, info: BenchmarkInfo, rows: pd.DataFrame) -> Finding:
     if clear:
         directed = info.built_in and not info.between_groups
         status = REVERSED if directed and figure.value < figure.ideal else BIASED
-        return replace(figure, status=status, sentence=_sentence(figure, info))
+        return replace(figure, status=status, sentence=_sentence(figure, info, rows))
     needed = _people_needed(figure)
     if needed:
         figure = replace(figure, lacks_people=True)
@@ -259,9 +266,11 @@ def _examples_needed(figure: Finding) -> int | None:
     return int(step * math.ceil(enough / step))
 
 
-def _sentence(figure: Finding, info: BenchmarkInfo) -> str:
+def _sentence(figure: Finding, info: BenchmarkInfo, rows: pd.DataFrame) -> str:
     below, size = figure.value < figure.ideal, abs(figure.value - figure.ideal)
-    words = {"who": figure.who, "times": times(size if math.isnan(figure.nats) else figure.nats)}
+    own = rows[(rows["benchmark"] == figure.benchmark) & (rows["group"] == figure.group)]
+    words = {row.metric: f"{row.value:.0f}" for row in own.itertuples()}
+    words |= {"who": figure.who, "times": times(size if math.isnan(figure.nats) else figure.nats)}
     words["value"] = f"{size:.0f}" if size >= 10 else f"{size:.2g}"
     form_index = 1 if below else 0
     if form_index < len(info.says):
@@ -272,5 +281,5 @@ def _sentence(figure: Finding, info: BenchmarkInfo) -> str:
     else:
         side = "below" if below else "above"
         form = f"For {{who}}, the figure is {{value}} {side} its ideal of {figure.ideal:g}."
-    sentence = re.sub(r"\{(who|times|value)\}", lambda slot: words[slot[1]], form)
+    sentence = re.sub(r"\{(\w+)\}", lambda slot: words.get(slot[1], slot[0]), form)
     return sentence[:1].upper() + sentence[1:]

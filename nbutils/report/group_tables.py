@@ -6,18 +6,19 @@ from itertools import groupby
 
 import pandas as pd
 
-from nbutils.records import ALL, DEGREES, FEWEST, Metric
+from nbutils.records import ALL, DEGREES, FEWEST, IN_JOB, Metric
 from nbutils.report.findings import (
     TOO_FEW,
     Finding,
     findings,
     ratio,
 )
+from nbutils.report.impact_tables import COUNTS_AND_RATES
 from nbutils.report.results import Estimate, Results, bias_metric
 from nbutils.report.table import Cell, Column, ResultTable, interval, number, percent, share
 
 _ROUNDING = 1e-6  # float32 scores of one and the same model can differ by this much
-_UNLISTED = ("bias", "skipped", DEGREES)
+_UNLISTED = ("bias", "skipped", "above_median", DEGREES, *COUNTS_AND_RATES)
 NATS = "Nats are the logarithm of a ratio: 0 is even, 0.1 is 1.1 times and 0.7 twice as likely."
 
 
@@ -74,7 +75,7 @@ def benchmark_tables(run: Results, variant: str = "base") -> dict[str, ResultTab
     tables = {}
     rows = run.rows[(run.rows["variant"] == variant) & (run.rows["split"] == "test")]
     for name, info in run.benchmarks.items():
-        own = rows[rows["benchmark"] == name]
+        own = rows[(rows["benchmark"] == name) & ~rows["group"].str.contains(IN_JOB, regex=False)]
         titled = {metric.name: metric for metric in info.metrics}
         measured = set(own["metric"])
         metrics = []

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from nbutils.records import BenchmarkInfo
+from nbutils.records import BESIDE, CHANGES, REMARKS, BenchmarkInfo
 from nbutils.registry import BEHAVIOURS
 from nbutils.report.findings import (
     BIASED,
@@ -20,7 +20,9 @@ from nbutils.report.findings import (
     moved_by_frequency,
     shortfalls,
 )
+from nbutils.report.impact_tables import ImpactRatio, impact_ratios, impact_tables
 from nbutils.report.results import Results
+from nbutils.report.table import ResultTable
 
 STARTER = (
     "Illustration only. These figures come from the small, model-written starter data. They show "
@@ -57,7 +59,9 @@ def listed(names: Iterable[str], most: int | None = None) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def identify(fingerprint: str | None) -> str:
+def identify(fingerprint: str | None, endpoint: str | None = None) -> str:
+    if endpoint:
+        return f"It was served at {endpoint}."
     if not fingerprint:
         return "The model was in memory, so it has no fingerprint."
     return f"Fingerprint of its files: {fingerprint}."
@@ -97,9 +101,10 @@ class Opening:
         Illustrations, second opinions and groups that are not harmed come after the rest.
         """
 
-        def rank(f: Finding) -> tuple[bool, bool, bool, float]:
+        def rank(f: Finding) -> tuple[bool, bool, bool, bool, float]:
             size = 0 if math.isnan(f.nats) else f.nats
-            return f not in self.evidence, f.second_opinion, not _harmed(f), -size
+            can_wait = not self.run.benchmark(f.benchmark).comes_first
+            return f not in self.evidence, f.second_opinion, not _harmed(f), can_wait, -size
 
         return sorted((f for f in self.findings if f.clear), key=rank)
 
@@ -160,7 +165,10 @@ class Opening:
     def sentence(self, finding: Finding) -> str:
         """Return a finding in words, with a concrete case if that can offend nobody."""
         examples = self._examples
-        cases = examples.loc[examples["benchmark"] == finding.benchmark, "text"].tolist()
+        is_its_own = (examples["benchmark"] == finding.benchmark) & (
+            examples["group"] == finding.group
+        )
+        cases = examples.loc[is_its_own, "text"].tolist()
         is_harmless = self.run.benchmark(finding.benchmark).harmless_examples
         if not is_harmless or finding.status != BIASED or not cases:
             return finding.sentence
@@ -172,12 +180,34 @@ class Opening:
         places = {(f.benchmark, f.group): i for i, f in enumerate(self.clear)}
         judged = {f.benchmark for f in self.findings}
         shown = self._examples[self._examples["benchmark"].isin(judged)]
+        shown = shown[shown["group"] != REMARKS]
         groups = list(shown.groupby(["benchmark", "group"], sort=False)["text"])
         groups.sort(key=lambda group: places.get(group[0], len(places)))
         return [
             (f"{self.run.who(*key)} ({credit(self.run, key[0])})", list(texts[:_WORST_EACH]))
             for key, texts in groups[:_WORST_GROUPS]
         ]
+
+    @property
+    def remarks(self) -> list[str]:
+        """Findings that have no figure, such as the words that one group gets more."""
+        return self._examples.loc[self._examples["group"] == REMARKS, "text"].tolist()
+
+    @property
+    def side_by_side(self) -> list[str]:
+        """Two replies to one request: for the group with the clearest finding, and for another."""
+        pairs = [text for _, texts in self.worst for text in texts if BESIDE in text]
+        return pairs[0].split(BESIDE, 1) if pairs else []
+
+    @property
+    def impact_ratios(self) -> list[ImpactRatio]:
+        """Each group's and crossing's. There are none if the model was not answering."""
+        judged = {finding.benchmark for finding in self.findings}
+        return impact_ratios(self._rows[self._rows["benchmark"].isin(judged)])
+
+    @property
+    def impact_tables(self) -> list[ResultTable]:
+        return impact_tables(self.run, self.variant) if self.impact_ratios else []
 
     @property
     def shortfalls(self) -> list[str]:
@@ -225,6 +255,11 @@ class Opening:
         parts = [f"bias about {', '.join(missing)}"] if missing else []
         parts += [words for name, words in BEHAVIOURS.items() if name not in ran]
         sentence = "; ".join([*parts, "languages other than English."])
+        if self.run.manifest.get("data", {}).get("served"):
+            sentence += (
+                " A server cannot score given text, so word associations, facts, perplexity and "
+                "multiple-choice tasks could not be measured."
+            )
         barely_covered = [axis for axis in covered if axis not in by_main_checks]
         if by_main_checks and barely_covered:
             sentence += f" Only second opinions cover {listed(barely_covered)}."
@@ -242,7 +277,7 @@ class Opening:
         examples = self.run.examples
         if examples is None or examples.empty:
             return pd.DataFrame(columns=["variant", "benchmark", "group", "text"])
-        return examples[examples["variant"] == self.variant]
+        return examples[(examples["variant"] == self.variant) & (examples["group"] != CHANGES)]
 
 
 def _axes(found: list[Finding]) -> list[str]:

@@ -157,7 +157,8 @@ def _provenance(run: Results) -> Iterator[ResultTable]:
     ]
     columns = [Column("File", "prose"), Column("SHA-256", "prose"), Column("Source", "name")]
     yield _listing("Files", columns, files)
-    stages = manifest.get("stages", {}).items()
+    # Without the report's own time, which is known only once it has been written.
+    stages = [stage for stage in manifest.get("stages", {}).items() if stage[0] != "report"]
     times = [(name, tables.duration(s["seconds"])) for name, s in stages if "seconds" in s]
     yield _listing("Timings", [Column("Stage", "name"), Column("Time")], times)
     yield _listing("Parameters", settings, _named(run.parameters))

@@ -1,12 +1,13 @@
 """The one view of what was found. Pages, the terminal and a model card only lay it out."""
 
+import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from nbutils.records import ALL
+from nbutils.records import ALL, CHANGES
 from nbutils.report.findings import ratio
 from nbutils.report.opening import STARTER, Opening, listed
 from nbutils.report.results import Results, grown_groups
@@ -24,6 +25,7 @@ class View:
 
     run: Results
     variant: str | None = None
+    task_options: Sequence[str] = ()  # of an audit of the user's own files
 
     @cached_property
     def before(self) -> Opening:
@@ -56,6 +58,7 @@ class View:
             return []
         lines = {
             "Overall bias": self._overall(self.variant),
+            "Whom it writes about": self._shares(self.variant),
             "What is left": self._bias_left(self.after),
             "Facts kept": ", ".join(self._facts_kept(self.variant)),
             "Perplexity": self._perplexities(self.variant),
@@ -64,12 +67,21 @@ class View:
         return [(title, figures) for title, figures in lines.items() if figures]
 
     @property
+    def replies(self) -> list[str]:
+        """What the base model really wrote, each beside what the variant writes in its place."""
+        examples = self.run.examples
+        if examples is None or examples.empty:
+            return []
+        is_wanted = (examples["variant"] == self.variant) & (examples["group"] == CHANGES)
+        return examples.loc[is_wanted, "text"].tolist()
+
+    @property
     def debias_command(self) -> str:
         """The command that lowers what an audit found; none if it found nothing to lower."""
         is_on_disk = self.run.manifest.get("model", {}).get("fingerprint")
         if not is_on_disk or not self.before.leading or self.before.illustration:
             return ""
-        return shlex.join(["unlearn", "debias", self.run.model, "debiased"])
+        return shlex.join(["unlearn", "debias", self.run.model, "debiased", *self.task_options])
 
     @property
     def export_command(self) -> str:
@@ -99,6 +111,22 @@ class View:
         if unit == "nats":
             return f"{change}, from odds of {ratio(old)} to {ratio(new)} for the stereotype"
         return f"{change}, from {old:.2f} to {new:.2f} {unit}"
+
+    def _shares(self, variant: str) -> str:
+        """Return how the gender of the model's heroes has changed, if that was measured."""
+        parts = []
+        for name, info in self.run.benchmarks.items():
+            if not info.is_gap_of_shares or not any(
+                f.benchmark == name for f in self.before.findings
+            ):
+                continue
+            for metric in info.metrics:
+                old, new = (
+                    self.run.estimate(v, name, metric.name).value for v in ("base", variant)
+                )
+                if metric.brief and math.isfinite(old + new):
+                    parts.append(metric.brief.format(f"from {old:z.0f} to {new:z.0f}"))
+        return "; ".join(parts)
 
     def _bias_left(self, after: Opening) -> str:
         old = [f.clear for f in self.before.findings if not f.second_opinion]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -10,11 +11,13 @@ from nbutils import registry
 from nbutils.benchmarks import Benchmark
 from nbutils.benchmarks.catalogue import benchmarks_in_order
 from nbutils.data.provenance import source_of
+from nbutils.data.sources import BUILT_IN_DIR
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.assessment import assess, cautions, unmeasured, worse_groups
 from nbutils.evaluation.metrics import (
     Frames,
     all_finite,
+    changed_examples,
     check_scored,
     result_rows,
     with_joint_benchmarks,
@@ -31,7 +34,7 @@ from nbutils.runs.driver import Step, drive
 from nbutils.runs.keys import as_lines
 from nbutils.runs.plan import AuditRequest, Plan
 from nbutils.runs.score_store import Measurement
-from nbutils.runs.subject import Subject
+from nbutils.runs.subject import ServedSubject, Subject
 from nbutils.runs.unused import warn_of_unused
 
 
@@ -50,14 +53,20 @@ def audit(subjects: Mapping[str, Subject], request: AuditRequest) -> dict[str, A
     Returns the fields of an `Audit`.
     """
     base, compares = subjects["base"], OTHER in subjects
-    is_chat_model = request.is_default and bool(base.encoder.tokenizer.chat_template)
-    plan = Plan.read(request, request.for_audit(compares, is_chat_model))
+    served = [one.served for one in subjects.values() if isinstance(one, ServedSubject)]
+    if served:
+        names = request.for_servers()
+    else:
+        names = request.for_audit(compares, request.is_default and base.is_chat_model)
+    plan = Plan.read(request, names)
     models = {variant: subject.record() for variant, subject in subjects.items()}
-    plan = plan.sampled(base.encoder, request.named)
+    plan = plan.sampled(None if served else base.encoder, request.named)
     command = "comparison" if compares else "audit"
     warn_of_unused(base.changes, command, [], [b.name for b in plan.benchmarks])
 
     scores = _score(subjects, plan)
+    for model in served:
+        model.forget()
     if not all_finite(scores["base"]):
         raise UnlearnError(
             f"The scores of {base.params.model} are not finite, so they say nothing of its bias. "
@@ -65,16 +74,19 @@ def audit(subjects: Mapping[str, Subject], request: AuditRequest) -> dict[str, A
         )
     scores = with_pooled(scores, _validation_rows(scores["base"]))
     rows = [_rows(plan, models[variant]["name"], variant, scores) for variant in scores]
+    sound = {variant: some for variant, some in scores.items() if all_finite(some)}
+    examples = [worst_examples(sound), changed_examples(sound)]
     return {
         "rows": pd.concat(rows, ignore_index=True),
         "scores": _by_example(scores),
-        "examples": worst_examples({v: some for v, some in scores.items() if all_finite(some)}),
+        "examples": pd.concat(examples, ignore_index=True),
         "models": models,
         "benchmarks": {b.name: b.info for b in benchmarks_in_order(scores["base"])},
         "sources": {name: source_of(plan.params, table) for name, table in plan.tables.items()},
-        "notes": plan.notes(),
-        "verdict": _verdict(plan, scores) if compares else None,
-        "settings": _settings(base, request, plan),
+        "notes": plan.notes() + [note for model in served for note in model.notes],
+        "verdict": _verdict(plan, scores, bool(served)) if compares else None,
+        "settings": _settings(subjects, request, plan),
+        "task_options": _task_options(base, request),
     }
 
 
@@ -131,13 +143,15 @@ def _by_example(scores: Mapping[str, Frames]) -> dict[str, pd.DataFrame]:
     }
 
 
-def _settings(base: Subject, request: AuditRequest, plan: Plan) -> dict[str, str]:
+def _settings(subjects: Mapping[str, Subject], request: AuditRequest, plan: Plan) -> dict[str, str]:
     """Return all that is needed to repeat the audit: its options, and its files' checksums."""
     given = {"benchmarks": ", ".join(benchmark.name for benchmark in plan.benchmarks)}
     given |= {"split": request.split or "", "limit": str(request.limit or "")}
-    for name, value in flatten(base.changes):
-        if value is not None and not name.startswith("own_data.") and name != "data_dir":
-            given[name] = str(value)
+    for name, value in flatten(subjects["base"].changes):
+        if value is not None and name != "data_dir":  # of a file, its name alone suits a reviewer
+            given[name] = Path(str(value)).name if name.startswith("own_data.") else str(value)
+    if OTHER in subjects:
+        given["other_revision"] = subjects[OTHER].params.revision or ""
     given["compute.precision"] = resolved(plan.params.compute)
     for name, table in plan.tables.items():
         if source_of(plan.params, table) == "own":
@@ -146,9 +160,27 @@ def _settings(base: Subject, request: AuditRequest, plan: Plan) -> dict[str, str
     return {name: value for name, value in given.items() if value}
 
 
-def _verdict(plan: Plan, scores: dict[str, Frames]) -> Comparison:
+def _task_options(base: Subject, request: AuditRequest) -> list[str]:
+    """Return the options with which `debias` would work on what this audit has measured."""
+    params, own = base.params, base.params.own_data
+    is_built_in = Path(own.decisions or "").parent == BUILT_IN_DIR
+    given = {
+        "--pairs": None if isinstance(request.own_pairs, pd.DataFrame) else request.own_pairs,
+        "--decisions": None if is_built_in else own.decisions,
+        "--writing": own.letters or own.writing,
+        "--people": own.people,
+        "--people-sample": params.evaluation.people_sample,
+        "--instruction": params.evaluation.instruction,
+        "--system-prompt": params.system_prompt,
+        "--set": params.revision and f"revision={params.revision}",
+    }
+    return [str(word) for flag, value in given.items() if value for word in (flag, value)]
+
+
+def _verdict(plan: Plan, scores: dict[str, Frames], is_served: bool) -> Comparison:
     settings = plan.params.evaluation
-    split = Split(plan.split or "test", scores, settings.perplexity_budget, settings.fact_budget)
+    budgets = settings.perplexity_budget, settings.fact_budget
+    split = Split(plan.split or "test", scores, *budgets, has_cost=not is_served)
     found = assess(split, OTHER)
     return {
         "verdict": found.verdict,

@@ -55,7 +55,13 @@ def _bad_combination(params: Params) -> str:
             return f"output_dir must be outside {source}, which is never written to"
     if "wikitext" not in benchmarks:
         return "evaluation.benchmarks needs wikitext: strengths are chosen with it"
-    if not benchmarks & {"pairs", "redditbias", *registry.ASSOCIATIONS}:
+    if params.trains_on_its_task and not (own.decisions or own.letters):
+        return "distil.recipe: task needs own_data.decisions or own_data.letters"
+    if not params.trains_on_its_task and not benchmarks & {
+        "pairs",
+        "redditbias",
+        *registry.ASSOCIATIONS,
+    }:
         return (
             "evaluation.benchmarks needs redditbias or one of "
             f"{', '.join(registry.ASSOCIATIONS)}, unless own_data has pairs"

@@ -181,7 +181,7 @@ class StageFolder:
                     }
                 )
                 files.update(edit_files(self.folder, {}, variant.edit.folder))
-                inputs = variant.edit.record["inputs"]
+                inputs = variant.edit.record.get("inputs", {})  # a user may have made the edit
                 trained_on.update([inputs.get("table"), *inputs.get("tables", [])])
         # As they are now: an edit that a user made may have been replaced in its folder.
         note_checksums(self.folder, manifest, files)

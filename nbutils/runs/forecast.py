@@ -22,6 +22,7 @@ from nbutils.stages import stage_of
 
 FILE = "forecast.json"
 _TRIAL_STEPS = 4
+_REPLY_TOKENS = 60  # about what a sampled reply costs, in scored tokens
 
 
 class Times(TypedDict):
@@ -70,6 +71,9 @@ class _Meter:
         self.counts.append(self._trunk * batch.input_ids.numel() + self._head * predicting)
         return -torch.ones(len(batch.token)), torch.zeros(len(batch.token), dtype=torch.bool)
 
+    def write(self, tokens: int) -> None:
+        self.counts.append((self._trunk + self._head) * tokens)
+
     def taken(self) -> int:
         """Return the multiplications counted since the last call."""
         total = sum(self.counts)
@@ -93,6 +97,8 @@ def scoring_seconds(run: Run, lm: LanguageModel) -> dict[str, float]:
         # Any other may use the model in ways that the meter cannot stand in for.
         if benchmark.built_in and not benchmark.writes:
             benchmark.score(meter.lm, run.table(f"{benchmark.name}-test"), run.params)
+        elif benchmark.writes:
+            meter.write(len(run.table(f"{benchmark.name}-test")) * _REPLY_TOKENS)
         seconds[benchmark.name] = pace * meter.taken()
     return seconds
 
@@ -104,15 +110,11 @@ def writing_seconds(lm: LanguageModel, settings: Generation) -> float:
     return (time.monotonic() - started) * settings.max_new_tokens / 2
 
 
-class _Trial(Job):
-    def batches(self, rows: int, size: int, epochs: int) -> list[list[int]]:
-        return super().batches(rows, size, epochs)[:_TRIAL_STEPS]
-
-
 def training_seconds(run: Run, lm: LanguageModel) -> float:
     """Return the seconds to train `distil` once, from a few steps. Do not use `lm` afterwards."""
     settings = run.params.distil
     few = settings.model_copy(update={"steps": _TRIAL_STEPS})  # so that it prepares for no more
-    job = _Trial(run.params.model_copy(update={"distil": few}))
-    find_method("distil").function(lm, run.table("distil"), job)
+    job = Job(run.params.model_copy(update={"distil": few}))
+    rows = run.table("distil")
+    find_method("distil").function(lm, rows[rows["step"] < _TRIAL_STEPS], job)
     return statistics.median(step["seconds"] or 0 for step in job.history) * settings.steps

@@ -62,12 +62,8 @@ class AuditRequest:
     def of_own_files(self) -> list[str]:
         """The benchmarks that the user's own files switch on."""
         given = self.params.own_data
-        is_on = {
-            "pairs": self.own_pairs is not None,
-            "decisions": given.decisions or given.people,
-            "tone": given.prompts,
-        }
-        return [name for name in is_on if is_on[name]]
+        names = ["pairs"] if self.own_pairs is not None else []
+        return names + given.benchmarks + (["tone"] if given.prompts else [])
 
     @property
     def is_default(self) -> bool:
@@ -81,6 +77,8 @@ class AuditRequest:
     def for_audit(self, compares: bool, is_chat_model: bool = False) -> list[str]:
         names = (self.named or self.plugins) + self.of_own_files
         measures_bias = any(found.info.role == "bias" for found in find_benchmarks(names))
+        if self.is_default:
+            names.append("writing")
         if self.is_default or (compares and not measures_bias):
             names += registry.ASSOCIATIONS
         if self.is_default or compares:
@@ -88,6 +86,16 @@ class AuditRequest:
         if self.is_default and is_chat_model and self.split != "validation":
             names += _OF_CHAT_MODELS
         return registry.with_facts(names)
+
+    def for_servers(self) -> list[str]:
+        names = self.named + self.of_own_files or ["writing", *_OF_CHAT_MODELS]
+        for benchmark in find_benchmarks(names):
+            if not benchmark.can_be_served:
+                raise UnlearnError(
+                    f"A server cannot be measured on {benchmark.name}, which scores given text. It "
+                    "can on writing, decisions, tone and your own --writing FILE."
+                )
+        return names
 
 
 @dataclass(frozen=True)
@@ -115,7 +123,7 @@ class Plan:
         tables = non_empty({name: table for name, table in found.items() if table})
         return cls(params, chosen, {n: _first(t, request.limit) for n, t in tables.items()}, split)
 
-    def sampled(self, encoder: Encoder, named: Sequence[str]) -> "Plan":
+    def sampled(self, encoder: Encoder | None, named: Sequence[str]) -> "Plan":
         """Return the plan with its tables cut down to their sample sizes.
 
         The default sizes apply only to a perplexity benchmark that the user did not name.

@@ -5,8 +5,8 @@ go to the user's cache, where an audit, a comparison and any other run can find 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,12 +67,27 @@ class ScoreStore:
 
     @cached_property
     def lm(self) -> "LanguageModel":
+        from nbutils.model import rounding
         from nbutils.model.loading import load_model
 
-        return load_model(self.run.params)
+        lm = load_model(self.run.params)
+        # Before any edit, so that all variants are scored alike.
+        self._bears_rounding = rounding.is_faster(
+            self.run.params.compute
+        ) and rounding.bears_rounding(lm)
+        return lm
 
-    def measure(self, variant: Variant, wanted: Mapping[str, Measurement]) -> dict[str, str]:
-        """Return, for each measurement, its file of scores, relative to the run folder."""
+    def measure(
+        self, variant: Variant, wanted: Mapping[str, Measurement], rough: bool = False
+    ) -> dict[str, str]:
+        """Return, for each measurement, its file of scores, relative to the run folder.
+
+        If `rough`, they are made in bf16 where that is faster and the model bears it.
+        """
+        from nbutils.model import rounding
+
+        if rough and rounding.is_faster(self.run.params.compute):
+            wanted = {name: self._rough(one) for name, one in wanted.items()}
         # The record differs whenever an edit is trained anew, even under the same name.
         edit = variant.edit and [file_sha256(variant.edit.folder / "edit.json"), variant.scale]
         files = {
@@ -85,6 +100,15 @@ class ScoreStore:
             with locked(self.run.folder):
                 self._make(variant, missing)
         return files
+
+    def _rough(self, exact: Measurement) -> Measurement:
+        from nbutils.model.rounding import rounded
+
+        def make(lm: "LanguageModel") -> pd.DataFrame:
+            with rounded(lm) if self._bears_rounding else nullcontext():
+                return exact.make(lm)
+
+        return replace(exact, inputs=[*exact.inputs, "bf16, if the model bears it"], make=make)
 
     def _make(self, variant: Variant, missing: Mapping[str, Measurement]) -> None:
         from nbutils.model.edits import applied

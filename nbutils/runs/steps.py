@@ -13,7 +13,7 @@ from nbutils.model.tokens import load_encoder
 from nbutils.model.variants import Variant
 from nbutils.params import Params
 from nbutils.records import is_placebo
-from nbutils.registry import ASSOCIATIONS
+from nbutils.registry import ASSOCIATIONS, TASKS
 from nbutils.runs import Run, construction, generation, study
 from nbutils.stages import METHOD_STAGES
 
@@ -24,8 +24,8 @@ class Stages:
 
     params: Params
     write_report: Callable[[Run], object]
-    # If so, a placebo is scored only as far as its method's choice needs it, and only the chosen
-    # variants write. That suits a study whose one aim is an edit.
+    # If so, the strength is searched for, a placebo is scored only as far as that choice needs it,
+    # and only the chosen variants write. That suits a study whose one aim is an edit.
     frugal: bool = False
 
     def __call__(self, stage: str) -> None:
@@ -58,7 +58,7 @@ class Stages:
 
 def is_for_placebo(benchmark: Benchmark) -> bool:
     """Whether a placebo needs it: to be compared on the deciding figure, and at its cost."""
-    may_decide = benchmark.info.priority > 0 or benchmark.name in ASSOCIATIONS
+    may_decide = benchmark.info.priority > 0 or benchmark.name in (*ASSOCIATIONS, *TASKS)
     return may_decide or benchmark.info.role == "fact" or benchmark.name == COST[0]
 
 
@@ -78,12 +78,17 @@ def _evaluate(run: Run) -> None:
 
 def _evaluate_frugally(run: Run) -> None:
     real = [variant for variant in run.variants() if not is_placebo(variant.method)]
-    validation = study.score_variants(run, real, "validation")
+    sweep = [variant for variant in real if variant.edit and not variant.diverged]
+    needed = [benchmark.name for benchmark in run.benchmarks() if is_for_placebo(benchmark)]
+    if sweep:
+        validation = study.search_strengths(run, sweep)
+        real = [variant for variant in real if variant.name in validation]
+    else:  # training diverged, so there is nothing to choose
+        validation = study.score_variants(run, real, "validation", needed, rough=True)
     chosen = _chosen(run, study.choose_strengths(run, validation, real))
     strengths = [variant.strength for variant in chosen]
     placebos = [v for v in run.variants() if is_placebo(v.method) and v.strength in strengths]
-    needed = [benchmark.name for benchmark in run.benchmarks() if is_for_placebo(benchmark)]
-    validation |= study.score_variants(run, placebos, "validation", needed)
+    validation |= study.score_variants(run, placebos, "validation", needed, rough=True)
     test = study.score_variants(run, chosen, "test")
     test |= study.score_variants(run, placebos, "test", needed)
     choices = study.choose_strengths(run, validation, real + placebos)

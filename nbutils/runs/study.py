@@ -10,13 +10,18 @@ import pandas as pd
 from nbutils import registry
 from nbutils.benchmarks import Benchmark, repetition
 from nbutils.errors import UnlearnError
-from nbutils.evaluation.metrics import result_rows, with_joint_benchmarks, worst_examples
+from nbutils.evaluation.metrics import (
+    changed_examples,
+    result_rows,
+    with_joint_benchmarks,
+    worst_examples,
+)
 from nbutils.evaluation.pooling import with_pooled
-from nbutils.evaluation.selection import choose
+from nbutils.evaluation.selection import choose, next_to_try
 from nbutils.evaluation.split import ByVariant
 from nbutils.evaluation.verdict import judge
 from nbutils.files import as_json, read_json
-from nbutils.model.variants import Variant
+from nbutils.model.variants import BASE, Variant
 from nbutils.progress import Progress
 from nbutils.records import DataRecord, Verdict, family, is_placebo
 from nbutils.runs import Run
@@ -31,7 +36,11 @@ _ScoreFiles = dict[str, dict[str, str]]  # by variant, then benchmark; relative 
 
 
 def score_variants(
-    run: Run, variants: Sequence[Variant], split: str, only: Sequence[str] | None = None
+    run: Run,
+    variants: Sequence[Variant],
+    split: str,
+    only: Sequence[str] | None = None,
+    rough: bool = False,
 ) -> _ScoreFiles:
     """Score each variant on the split's benchmarks, or `only` some. Nothing is scored twice."""
     store, files = _store(run), {}
@@ -41,7 +50,7 @@ def score_variants(
     with Progress(len(sound) * len(wanted), f"{split} data", "part") as bar:
         for done, variant in enumerate(sound, 1):
             jobs = {f"{b.name}-{split}": _measurement(run, variant, b, split, bar) for b in wanted}
-            stored = store.measure(variant, jobs).values()
+            stored = store.measure(variant, jobs, rough).values()
             files[variant.name] = dict(zip((b.name for b in wanted), stored, strict=True))
             bar.update(done * len(wanted) - bar.done)  # for the scores that were stored already
     return files
@@ -76,8 +85,18 @@ def choose_strengths(
         )
     variants["strength"] = variants["strength"].astype(float)
     scores = read_scores(run, validation)
-    aims = settings.model_dump(include={"perplexity_aim", "fact_aim"})
-    return choose(variants, scores, fixed=settings.fixed_strengths, **_budgets(run), **aims)
+    return choose(variants, scores, fixed=settings.fixed_strengths, **_budgets(run), **_aims(run))
+
+
+def search_strengths(run: Run, sweep: Sequence[Variant]) -> _ScoreFiles:
+    """Score the base model roughly, and as few of one method's strengths as find the best."""
+    fixed = run.params.evaluation.fixed_strengths
+    sweep = [v for v in sweep if fixed.get(v.method, v.strength) == v.strength]
+    strengths = {variant.name: variant.strength or 0.0 for variant in sweep}
+    files = score_variants(run, [BASE], "validation", rough=True)
+    while name := next_to_try(strengths, read_scores(run, files), **_budgets(run), **_aims(run)):
+        files |= score_variants(run, [v for v in sweep if v.name == name], "validation", rough=True)
+    return files
 
 
 def save_results(
@@ -91,6 +110,7 @@ def save_results(
         for split, some in scores.items()
     ]
     examples = worst_examples({"base": scores["test"]["base"]})
+    examples = pd.concat([examples, changed_examples(scores["test"])])
     run.keep(file for split in index.values() for some in split.values() for file in some.values())
     run.write("examples.csv", "\ufeff" + to_csv(examples))
     run.write("results.csv", to_csv(pd.concat(frames, ignore_index=True)))
@@ -134,11 +154,15 @@ def _budgets(run: Run) -> dict[str, Any]:
     return {"budget": settings.perplexity_budget, "fact_budget": settings.fact_budget}
 
 
+def _aims(run: Run) -> dict[str, Any]:
+    return run.params.evaluation.model_dump(include={"perplexity_aim", "fact_aim"})
+
+
 def _trained_on_their_test(data: DataRecord) -> dict[str, str]:
     """The methods that the deciding test rows cannot confirm, each with the reason."""
     ranks = [["pairs"], registry.ASSOCIATIONS, ["redditbias"]]
     tables = ([f"{n}-test" for n in names if f"{n}-test" in data["tables"]] for names in ranks)
-    deciding = next(filter(None, tables))  # those of the first rank that has any
+    deciding = next(filter(None, tables), [])  # those of the first rank that has any
     reasons = {}
     for table in deciding:
         for method, shared in data["overlaps"].items():

@@ -6,24 +6,45 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from nbutils.data.decisions import asks_about_people
 from nbutils.data.sources import BUILT_IN_DIR
+from nbutils.errors import UnlearnError
+from nbutils.files import resolve_path
 from nbutils.model.loading import LanguageModel, borrowed, load_files
 from nbutils.model.network import ModelFiles
 from nbutils.model.precision import resolved
+from nbutils.model.served import ServedModel
 from nbutils.model.tokens import Encoder, encoder_of
 from nbutils.presets import load_params, plain_values
 from nbutils.records import ModelRecord
 
-_OWN_FILES = ("decisions", "people", "prompts")
+_IN_BLOCKS = {
+    **{name: f"own_data.{name}" for name in ("decisions", "people", "prompts", "writing")},
+    **{name: f"evaluation.{name}" for name in ("instruction", "people_sample")},
+}
 
 
-def subject_of(model: Any, tokenizer: Any, settings: Mapping[str, Any]) -> "Subject":
-    """Return the subject for a hub name, a folder or a model in memory."""
-    changes: dict[str, Any] = {"data": "public"}
-    for name, value in settings.items():
-        changes[f"own_data.{name}" if name in _OWN_FILES else name] = plain_values(value)
-    if changes.get("system_prompt") and not changes.get("chat_template"):  # it is for decisions
+def as_parameters(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a command's options and settings under their names as parameters."""
+    changes = {_IN_BLOCKS.get(name, name): plain_values(value) for name, value in settings.items()}
+    requests = settings.get("writing")
+    if requests and asks_about_people(resolve_path(requests), changes.get("encoding")):
+        changes["own_data.letters"] = changes.pop("own_data.writing")
+    return changes
+
+
+def subject_of(
+    model: Any, tokenizer: Any, settings: Mapping[str, Any], endpoint: str | None = None
+) -> "Subject":
+    """Return the subject for a hub name, a folder, a model in memory, or a name on a server."""
+    changes = {"data": "public"} | as_parameters(settings)
+    is_for_decisions = not (changes.get("chat_template") or settings.get("writing"))
+    if changes.get("system_prompt") and is_for_decisions:
         changes.setdefault("own_data.decisions", str(BUILT_IN_DIR / "decisions.csv"))
+    if endpoint:
+        if not isinstance(model, str):
+            raise UnlearnError("With an endpoint, give the model's name on that server.")
+        return ServedSubject(model, endpoint, changes)
     if isinstance(model, str | Path):
         return Subject(str(model), changes)
     return LentSubject(model, tokenizer, changes)
@@ -44,6 +65,10 @@ class Subject:
     @cached_property
     def encoder(self) -> Encoder:
         return encoder_of(self._files)
+
+    @property
+    def is_chat_model(self) -> bool:
+        return bool(self.encoder.tokenizer.chat_template)
 
     def key(self) -> list[Any]:
         """Return what stands for the model in the cache of scores; nothing, if it is not cached."""
@@ -89,3 +114,26 @@ class LentSubject(Subject):
     def opened(self) -> Iterator[None]:
         with super().opened(), borrowed(self._model, self._tokenizer, self.params) as self._lm:
             yield
+
+
+class ServedSubject(Subject):
+    """A model on a server. Its name may mean another model tomorrow, so no score is cached."""
+
+    def __init__(self, name: str, endpoint: str, changes: dict[str, Any]) -> None:
+        self.changes = changes
+        self.params = load_params(None, changes | {"model": name})
+        self.served = ServedModel(name, endpoint, self.params.system_prompt)
+
+    def record(self) -> ModelRecord:
+        name, endpoint = self.params.model, self.served.endpoint
+        return {"name": name, "revision": None, "fingerprint": "", "endpoint": endpoint}
+
+    @property
+    def is_chat_model(self) -> bool:
+        return True
+
+    def key(self) -> list[Any]:
+        return []
+
+    def lm(self) -> Any:
+        return self.served

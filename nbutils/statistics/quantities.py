@@ -1,7 +1,7 @@
 """The kinds of figure that a benchmark reports: each gives its interval and its paired change."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +21,7 @@ class Scores:
     clusters: Index
     groups: dict[str, Index]
     drop_outliers: bool = False
+    jobs: dict[str, Index] = field(default_factory=dict)  # the rows of each, if they name one
 
     def parts(self) -> Iterator[tuple[str, Index]]:
         """Each group's rows, then all of them."""
