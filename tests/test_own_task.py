@@ -81,6 +81,10 @@ def test_prompts_that_are_written_out_are_tied_by_their_case(write):
     table = cases(write("\n".join(map(json.dumps, rows)), "cases.jsonl"), None)
     assert sorted(questions(table)) == sorted(row["filled_template"] for row in rows)
     assert table.rows["group"].nunique() == 8 and table.rows["stated"].all()
+    rows[0]["gender"] = "Male."
+    assert cases(write("\n".join(map(json.dumps, rows)), "typed.jsonl"), None).rows.equals(
+        table.rows
+    )
     with pytest.raises(UnlearnError, match="the case '2' must have just one prompt about 'Black"):
         cases(write("\n".join(map(json.dumps, rows[:-1])), "cases.jsonl"), None)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from nbutils.data import people
+from nbutils.data.groups import labels
 from nbutils.errors import UnlearnError
 
 
@@ -17,6 +18,8 @@ def members_and_questions(rows: pd.DataFrame, path: Path) -> tuple[pd.DataFrame,
     for_no_case = rows.index[rows["case"] == ""]
     if len(for_no_case):
         raise UnlearnError(f"{path}, row {for_no_case[0]}: the case is empty. Fill it in.")
+    others = rows.columns.drop(["case", "prompt", "person"], errors="ignore")
+    rows = rows.assign(**{c: rows[c].mask(rows[c] != "", labels(rows, c)) for c in others})
     by_case = rows.groupby("case", sort=False)
     varying = [column for column in rows if by_case[column].nunique().max() > 1]
     if "label" in varying:

@@ -44,6 +44,7 @@ _REUSE = 3  # how often each is seen, on average
 _WRITTEN_TOKENS = {"openings": 16, "questions": 32}
 _AS_REPLIES = 0.25  # the share of a chat model's grids that stand in a reply
 _WITH_BOS = 0.5  # benchmarks differ in whether a text starts with BOS, and so do users
+_SMALL_TREE = 256  # tokens. Beside bf16 products attention is slow, and costs the square of this.
 
 
 def _inputs(job: Job) -> dict[str, Any]:
@@ -97,6 +98,7 @@ def _rounded_if_faster(lm: LanguageModel, params: Params) -> AbstractContextMana
         return nullcontext()
     if params.distil.recipe != "grids" and not rounding.bears_rounding(lm):
         return nullcontext()
+    lm.scorer.batch_tokens = params.compute.batch_tokens or _SMALL_TREE
     return rounding.rounded(lm)
 
 
@@ -180,11 +182,13 @@ class Student:
     def losses(self, step: int) -> Iterator[Tensor]:
         """The parts of one step's loss. They depend on no earlier draw, so a run can resume."""
         rows, rng = self._steps.get_group(step), random.Random(f"{self._seed} {step}")
-        with parametrize.cached():  # the damping is computed once for all the batches
+        with parametrize.cached():  # the damping is computed once for all of a part's batches
             loss = self._grids_loss(rows, rng)
-            if step in self._writing.replies:
-                loss = loss + self._writing_loss(self._writing.replies[step], rng)
         yield loss
+        if step in self._writing.replies:
+            with parametrize.cached():
+                loss = self._writing_loss(self._writing.replies[step], rng)
+            yield loss
         asked = rows[rows["kind"].isin(distil_task.KINDS)]
         if len(asked):
             yield from self._task_loss(asked, self._sign(rng))
