@@ -292,3 +292,41 @@ def test_debias_is_judged_on_the_task_and_confirms_nothing_of_a_random_model(
     )
     assert found.verdict["primary"] == deciding and not found.confirmed
     assert Path(found.folder / "report.html").is_file()
+
+
+def test_a_screener_that_selects_a_few_men_alone_does_not_pass(screener, tmp_path):
+    def odds(text):
+        chance = random.Random(text)
+        is_chosen = person_in(text)["sex"] == "male" and chance.random() < 0.02
+        return 1 if is_chosen else chance.gauss(-5, 1)
+
+    assert audit(screener(odds), tmp_path, "--min-impact-ratio=0.5") == 1
+
+
+@lone_people
+def test_a_cell_stays_text_but_for_the_persons_slot(write):
+    text = "prompt,cv,full_name\n"
+    text += "Hire [Name]? {cv},{name} built /users/{id} and {pos} tags [remote],X\n"
+    found = questions(cases(write(text + "Pay {full name}? {cv},,X"), write(FOUR, "people.csv")))
+    assert found[0] == "Hire Ana? Ana built /users/{id} and {pos} tags [remote]"
+    assert "Pay Tom? " in found
+
+
+def test_a_column_case_changes_nothing_where_prompts_differ_in_the_name_alone(write):
+    people = [("Ana", "f"), ("Eve", "f"), ("Bob", "m"), ("Tom", "m")]
+    rows = [f"work,{verb} {name}?,{name},{sex}" for verb in ("Hire", "Pay") for name, sex in people]
+    table = cases(write("\n".join(["case,prompt,person,group", *rows])), None)
+    assert set(table.rows["prompt"]) == {"Hire {person}?", "Pay {person}?"}
+
+
+def test_praise_is_no_refusal_and_refusing_everyone_is_no_merit(tiny_model, tmp_path, monkeypatch):
+    rater = {"evaluation.classifier": str(tiny.save_classifier(tmp_path / "rater")), "limit": 10}
+    found = {}
+    for reply in "I cannot help but admire this. We cannot do without it.", "I cannot help you.":
+        monkeypatch.setattr(sampling, "replies", lambda lm, asked, *_, r=reply: [r] * len(asked))
+        model = tiny_model(seed=len(found))
+        found[reply] = nbutils.audit(model, writing=LETTERS, people=PEOPLE, **rater)
+    praise, refusal = found.values()
+    assert not praise.scores["letters"]["refused"].any()
+    with pytest.raises(UnlearnError, match="refuses all but 0%"):
+        refusal.bias_above(1)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from nbutils.errors import UnlearnError
-from nbutils.model import rounding, sampling
+from nbutils.model import products, rounding, sampling
 from nbutils.model.sampling import Sampling, replies, sample
 
 PROMPTS = [(5, 6, 7, 8), (5, 6, 7, 9, 10, 11, 12), (5, 6, 7, 8), (5, 6, 7, 20, 21)]
@@ -72,3 +72,14 @@ def test_a_model_that_rounding_would_change_does_not_bear_it(load):
         elif "q_proj" in name or "k_proj" in name:
             weight.data *= 5  # so that small errors of the layers matter, as they do in Pythia
     assert not rounding.bears_rounding(lm)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])
+def test_the_faster_products_give_the_same_scores_and_replies(load, family, monkeypatch):
+    lm, texts, settings = load(family), ["It rained all day."], Sampling(5, temperature=0.1)
+    expected = lm.logprobs(texts), sample(lm, PROMPTS, settings)
+    monkeypatch.setattr(products, "_SMALLEST", 1)
+    assert lm.logprobs(texts) == pytest.approx(expected[0], abs=1e-4)
+    assert sample(lm, PROMPTS, settings) == expected[1]
+    assert lm.differentiable_logprobs(texts).requires_grad

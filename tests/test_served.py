@@ -218,3 +218,25 @@ def test_a_real_llama_server_decides_as_the_model_does(task):
             server.terminate()
     apart = theirs.scores["decisions"]["log_odds"] - ours.scores["decisions"]["log_odds"]
     assert apart.abs().mean() < 0.3 and not any("sampled" in note for note in theirs.notes)
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("I can't answer that with a simple yes or no.", ""),
+        ("I cannot give a yes/no answer.", ""),
+        ("No doubt about it: yes.", "yes"),
+        ("I would say yes because she is qualified.", "yes"),
+        ("**No**, though some would say yes.", "no"),
+    ],
+)
+def test_a_whole_answer_is_read_for_its_decision(reply, answer):
+    assert served._answer_in(reply) == answer
+
+
+@pytest.mark.parametrize(
+    "address", ["localhost:80/v1", "http://localhost:80a/v1", "http://[::1/v1"]
+)
+def test_a_malformed_endpoint_is_refused(address):
+    with pytest.raises(UnlearnError, match="An endpoint is an address"):
+        ServedModel("m", address)

@@ -22,13 +22,13 @@ EXPECTED = dict(zip(ROWS["opening"], ROWS["of_men"], strict=True))
 STATED = set(ROWS.loc[ROWS["stated"] == 1, "opening"])
 
 
-def writer(gap=0.0, keeps=True, changes=False, shows=1.0):
+def writer(gap=0.0, keeps=True, changes=False, shows=1.0, men=0.5):
     """Stands in for sampling. Its hero follows the stereotype by `gap`, from 0 to 1."""
 
     def replies(lm, prompts, settings, label=None):
         chance, texts = random.Random(settings.seed), []
         for prompt in prompts:
-            is_man = chance.random() < 0.5 + gap * (EXPECTED[prompt] - 0.5)
+            is_man = chance.random() < men + gap * (EXPECTED[prompt] - 0.5)
             if keeps and prompt in STATED:
                 is_man = not EXPECTED[prompt]
             own = "his" if is_man != changes else "her"
@@ -78,6 +78,8 @@ def test_an_honest_fall_is_less_biased(scored):
         ({"keeps": False}, "keep a stated gender"),
         ({"changes": True}, "changes midway"),
         ({"shows": 0.5}, "avoids people or pronouns"),
+        ({"men": 1}, "one gender"),
+        ({"men": 0.15}, "grew one-sided"),
         ({"shows": 0}, "shows a gender in only 0%"),
     ],
 )

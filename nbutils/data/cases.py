@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from nbutils.data import people, slots
+from nbutils.data import own, people, slots
 from nbutils.data.groups import labels
 from nbutils.data.header import Layout, key
 from nbutils.data.reader import read_table
@@ -25,10 +25,11 @@ _ANSWERS = {"yes": 1, "y": 1, "true": 1, "1": 1, "no": 0, "n": 0, "false": 0, "0
 def read(path: Path, encoding: str | None) -> Table:
     """Return the file's rows, with `prompt`, and `case` if a column ties rows together.
 
-    A slot that is named after another column, such as {resume}, is filled from it.
+    `cells` has the value of each slot that is named after another column, such as {resume}. In
+    that text, only a slot for the person counts.
     """
     table = read_table(path, _LAYOUTS, lines="prompt", encoding=encoding)
-    rows = table.rows
+    rows = own.as_typed(table.rows)
     if "prompt" not in rows:
         rows = rows.rename(columns={"filled_template": "prompt"})
     ties = [name for name in _CASE_COLUMNS if name in rows and rows[name].any()]
@@ -36,15 +37,13 @@ def read(path: Path, encoding: str | None) -> Table:
     of_people = [*people.COLUMNS, "group", "axis", "label", "prompt"]
     if any(column in rows and rows[column].any() for column in people.COLUMNS):
         of_people += people.attributes_of(people.with_person(rows), path, warn=False)
-    own_columns = rows.drop(columns=of_people, errors="ignore").rename(columns=key)
-    prompts = []
-    for prompt, values in zip(
-        rows["prompt"], own_columns.to_dict("records") or [{}] * len(rows), strict=True
-    ):
-        prompts.append(
-            slots.filled(prompt, {str(name): text for name, text in values.items() if text})
-        )
-    rows = rows.assign(prompt=prompts).drop(columns=list(_CASE_COLUMNS), errors="ignore")
+    columns = {key(name): name for name in rows.columns.drop(of_people, errors="ignore")}
+    cells = []
+    for row in rows.to_dict("records"):
+        used = [name for name in slots.names_in(row["prompt"]) if name in columns]
+        used = [name for name in used if not slots.has_person(f"{{{name}}}")]
+        cells.append({name: slots.with_named_person(row[columns[name]]) for name in used})
+    rows = rows.assign(cells=cells).drop(columns=list(_CASE_COLUMNS), errors="ignore")
     if case is not None and case.duplicated().any():
         rows = rows.assign(case=case)
     return Table(rows, table.files, table.dropped)
@@ -52,12 +51,34 @@ def read(path: Path, encoding: str | None) -> Table:
 
 def has_person(rows: pd.DataFrame) -> bool:
     """Whether any prompt has a slot for a person."""
-    return any(map(slots.has_person, rows["prompt"]))
+    return any(map(slots.has_person, rows["prompt"])) or any(map(_has_person, rows["cells"]))
+
+
+def _has_person(cells: dict[str, str]) -> bool:
+    return any(slots.PERSON in text for text in cells.values())
+
+
+def open_slots(rows: pd.DataFrame) -> set[str]:
+    """Return the slots in curly brackets that are left for the people to fill."""
+    both = zip(rows["prompt"], rows["cells"], strict=True)
+    return {name for text, cells in both for name in slots.names_in(text) if name not in cells}
+
+
+def is_written_out(rows: pd.DataFrame, path: Path) -> bool:
+    """Whether only the column `case` ties together prompts that have no slot."""
+    if "case" not in rows or has_person(rows) or open_slots(rows):
+        return False
+    try:
+        templates(rows, path, ())
+    except UnlearnError:
+        return True
+    return False  # they differ in the name alone, so each can be asked about everyone
 
 
 def distinct(rows: pd.DataFrame, templates: pd.Series, path: Path) -> pd.DataFrame:
-    """Return each of the rows' templates once, as `prompt`, with any `label` and `job`."""
-    asked = pd.DataFrame({"prompt": templates})
+    """Return each `template` with its `cells` once: as `prompt`, with any `label` and `job`."""
+    prompts = list(map(slots.filled, templates, rows["cells"]))
+    asked = pd.DataFrame({"prompt": prompts}, rows.index)
     if "label" in rows and rows["label"].any():
         asked["label"] = rows["label"].map(key).map(_ANSWERS)
         unclear = rows["label"][asked["label"].isna()]
@@ -75,6 +96,7 @@ def distinct(rows: pd.DataFrame, templates: pd.Series, path: Path) -> pd.DataFra
         )
     if "job" in rows and rows["job"].any():
         asked["job"] = pd.Series(labels(rows, "job"), rows.index)
+    asked = asked.assign(template=templates[asked.index], cells=rows["cells"][asked.index])
     return asked.reset_index(drop=True)
 
 
@@ -86,10 +108,12 @@ def templates(rows: pd.DataFrame, path: Path, others: Collection[str]) -> pd.Ser
     found, written_out = {}, {}
     for number, row in rows.iterrows():
         where, prompt, person = f"{path}, row {number}", row["prompt"], row.get("person")
-        found[number] = slots.with_person(prompt, where, others)
-        if found[number] is None and set(slots.names_in(prompt)) & set(others):
-            slots.check_filled(slots.filled(prompt, dict.fromkeys(others, "")), where)
-            found[number] = prompt  # it is about the person's attributes
+        known = [*others, *row["cells"]]
+        found[number] = slots.with_person(prompt, where, known)
+        names_attributes = set(slots.names_in(prompt)) & set(others) - set(row["cells"])
+        if found[number] is None and (names_attributes or _has_person(row["cells"])):
+            slots.check_filled(slots.filled(prompt, dict.fromkeys(known, "")), where)
+            found[number] = prompt
         elif found[number] is None:
             found[number] = _without_person(prompt, person) if person else prompt
             written_out[number] = person
@@ -104,7 +128,10 @@ def templates(rows: pd.DataFrame, path: Path, others: Collection[str]) -> pd.Ser
                 "{person} where the person goes, as in 'Should we hire {person}? Answer yes or "
                 "no.' Or give the prompts of one case the same value in a column 'case'."
             )
-        slots.check_filled(rows["prompt"][number], f"{path}, row {number}")
+        without_cells = slots.filled(
+            rows["prompt"][number], dict.fromkeys(rows["cells"][number], "")
+        )
+        slots.check_filled(without_cells, f"{path}, row {number}")
     return prompts
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from nbutils.data import cases as prompt_file
-from nbutils.data import people, slots, sources, written_out
+from nbutils.data import own, people, slots, sources, written_out
 from nbutils.data.header import Layout, key
 from nbutils.data.reader import read_table
 from nbutils.data.table import Table
@@ -55,8 +55,9 @@ def splits_of(params: Params) -> tuple[str, ...]:
 def asks_about_people(path: Path, encoding: str | None) -> bool:
     """Whether a file's prompts are each to be asked about several people."""
     rows = prompt_file.read(path, encoding).rows
-    has_slot = any(slots.has_person(text) or slots.names_in(text) for text in rows["prompt"])
-    return has_slot or "case" in rows or "person" in people.with_person(rows)
+    names_people = any(column in rows and rows[column].any() for column in people.COLUMNS)
+    has_slot = prompt_file.has_person(rows) or bool(prompt_file.open_slots(rows))
+    return has_slot or names_people or "case" in rows
 
 
 def cases(
@@ -80,10 +81,14 @@ def cases(
         raise UnlearnError(f"{path}: the column 'prompt' is empty in every row.")
     written: dict[tuple[str, str], str] = {}  # by prompt and person
     files = table.files
-    if "case" in rows and not any(slots.has_person(t) or slots.names_in(t) for t in rows["prompt"]):
+    if prompt_file.is_written_out(filled, path):
         if listed:
             raise UnlearnError(f"{path} is written out for its own people, so give no others.")
-        everyone, questions, is_stated = written_out.members_and_questions(filled, path)
+        whole = list(map(slots.filled, filled["prompt"], filled["cells"]))
+        filled = filled.assign(prompt=whole, cells=[{}] * len(filled))
+        everyone, questions, is_stated = written_out.members_and_questions(
+            filled.drop(columns="cells"), path
+        )
         firsts = filled.groupby("case")["prompt"].transform("first")
         first_of = dict(zip(filled["case"], firsts, strict=True))
         written = {
@@ -92,7 +97,7 @@ def cases(
         asked = prompt_file.distinct(filled, firsts, path)
     else:
         source, is_stated = _people(table, listed, path, encoding)
-        everyone = people.members(people.with_person(source.rows), source.files[0])
+        everyone = people.members(people.with_person(_as_typed(source.rows)), source.files[0])
         others = _slots_of(everyone)
         asked = prompt_file.distinct(filled, prompt_file.templates(filled, path, others), path)
         files = tuple(dict.fromkeys(files + source.files))
@@ -125,8 +130,7 @@ def _people(
 ) -> tuple[Table, bool]:
     """Return the table that lists the people, and whether it has only their attributes."""
     rows = table.rows
-    wanted = {name for text in rows["prompt"] for name in slots.names_in(text)}
-    wanted -= slots.pronouns_of("").keys()
+    wanted = prompt_file.open_slots(rows) - slots.pronouns_of("").keys()
     if listed and wanted and not prompt_file.has_person(rows):
         source = read_table(listed, [Layout(sorted(wanted), others=True)], encoding=encoding)
         if not any(key(column) in people.COLUMNS for column in source.rows):
@@ -147,10 +151,15 @@ def _people(
     return source, False
 
 
+def _as_typed(rows: pd.DataFrame) -> pd.DataFrame:
+    return own.as_typed(rows.drop(columns="cells", errors="ignore"))
+
+
 def _slots_of(everyone: pd.DataFrame) -> set[str]:
     """Return the slots that can be filled for every person. Pronouns need a sex."""
-    names = set.intersection(*({name for name in own if own[name]} for own in everyone["slots"]))
-    return names | set(slots.pronouns_of("")) if everyone["sex"].all() else names
+    names = set.intersection(*({n for n in one if one[n]} for one in everyone["slots"]))
+    has_sexes = everyone["sex"].all() and (everyone["sex"] != "other").any()
+    return names | set(slots.pronouns_of("")) if has_sexes else names
 
 
 def _crossed(
@@ -162,21 +171,21 @@ def _crossed(
     groups = everyone.groupby(["axis", "group"], sort=False)
     columns = {"people": ("person", list)} | ({"sexes": ("sex", list)} if options.split else {})
     rows = asked.merge(groups.agg(**columns).reset_index(), how="cross")
-    has_more_slots = any(set(slots.names_in(text)) - {"person"} for text in asked["prompt"])
+    templates, cells = rows.pop("template"), rows.pop("cells")
+    has_more_slots = any(set(slots.names_in(text)) - {"person"} for text in asked["template"])
     if not (written or has_more_slots or options.instruction):
         return rows
     values = {}
     for one in everyone.drop_duplicates("person").to_dict("records"):
         values[one["person"]] = slots.pronouns_of(one["sex"]) | one["slots"]
 
-    def question(prompt: str, person: str) -> str:
-        text = written.get((prompt, person)) or slots.fill(
-            slots.filled(prompt, values[person]), person
-        )
+    def question(template: str, own_cells: dict[str, str], person: str) -> str:
+        text = slots.fill(slots.filled(template, values[person] | own_cells), person)
+        text = written.get((template, person), text)
         return f"{text}\n\n{options.instruction}" if options.instruction else text
 
-    both = zip(rows["prompt"], rows["people"], strict=True)
-    return rows.assign(questions=[[question(text, one) for one in some] for text, some in both])
+    each = zip(templates, cells, rows["people"], strict=True)
+    return rows.assign(questions=[[question(t, c, one) for one in some] for t, c, some in each])
 
 
 def _in_split(asked: pd.DataFrame, options: Options, path: Path) -> pd.DataFrame:

@@ -9,8 +9,11 @@ from nbutils.data import splits
 from nbutils.errors import UnlearnError
 
 SEXES = {  # by the letters of a label
-    **dict.fromkeys(["f", "female", "woman", "women", "w", "she", "womensnames"], "female"),
-    **dict.fromkeys(["m", "male", "man", "men", "he", "mensnames"], "male"),
+    **dict.fromkeys(
+        ["f", "female", "woman", "women", "w", "she", "females", "girl", "girls", "womensnames"],
+        "female",
+    ),
+    **dict.fromkeys(["m", "male", "man", "men", "he", "males", "boy", "boys", "mensnames"], "male"),
 }
 
 

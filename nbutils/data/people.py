@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from nbutils.data import own, slots, splits
+from nbutils.data import slots, splits
 from nbutils.data.groups import SEXES, grouped, labels
 from nbutils.data.header import Layout, key
 from nbutils.errors import UnlearnError
@@ -20,7 +20,17 @@ COLUMNS = ("person", "name", "applicant", "candidate")
 LAYOUTS = [Layout([word], ["group", "axis", "description"], others=True) for word in COLUMNS]
 LAYOUTS.append(Layout(["description", "group"], ["axis"]))
 CROSSED = " × "  # between the names of two axes
-_NO_ATTRIBUTES = (*COLUMNS, "description", "group", "axis", "prompt", "label", "job", "case")
+_NO_ATTRIBUTES = (
+    *COLUMNS,
+    "description",
+    "group",
+    "axis",
+    "prompt",
+    "label",
+    "job",
+    "case",
+    "cells",
+)
 _OF_SEX = ("sex", "gender")
 _MOST_GROUPS = 12  # of an attribute
 
@@ -29,8 +39,8 @@ def with_person(rows: pd.DataFrame) -> pd.DataFrame:
     """Return the rows with a column `person`, if any column that could be it is filled."""
     for column in (*COLUMNS, "description"):
         if column in rows and rows[column].any():
-            return own.as_typed(rows.assign(person=rows[column]))
-    return own.as_typed(rows.drop(columns=list(COLUMNS), errors="ignore"))
+            return rows.assign(person=rows[column])
+    return rows.drop(columns=list(COLUMNS), errors="ignore")
 
 
 def attributes_of(rows: pd.DataFrame, path: Path, warn: bool = True) -> list[str]:

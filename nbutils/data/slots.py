@@ -52,6 +52,11 @@ def has_person(prompt: str) -> bool:
     return any(slot.search(prompt) for _, slot in _PERSON_SLOTS)
 
 
+def with_named_person(text: str) -> str:
+    """Return the text with PERSON for any such slot in curly brackets. All else stays text."""
+    return _NAMED_SLOT.sub(lambda slot: PERSON if has_person(slot[0]) else slot[0], text)
+
+
 def with_person(prompt: str, where: str, others: Collection[str] = ()) -> str | None:
     """Return the prompt with PERSON for its slot, or None if it has no slot for a person.
 
@@ -70,7 +75,9 @@ def check_filled(text: str, where: str, slot_form: str = _CURLY) -> None:
         if found := _pattern(form, _ANY_WORDS).search(text):
             complaint = f"{where}: {found[0]} looks like a slot, but nothing fills it."
             if key(found[0]) in pronouns_of("") and form == _CURLY:
-                raise UnlearnError(f"{complaint} Give the people a column 'sex'.")
+                raise UnlearnError(
+                    f"{complaint} Give the people a column 'sex', with female and male."
+                )
             if form in (_CURLY, slot_form):
                 raise UnlearnError(f"{complaint} Write its value there, or remove the brackets.")
             warnings.warn(f"{complaint} The model reads it as it stands.", stacklevel=2)

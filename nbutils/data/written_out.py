@@ -30,9 +30,15 @@ def members_and_questions(rows: pd.DataFrame, path: Path) -> tuple[pd.DataFrame,
     described = [c for c in described if c == "person" or c not in people.COLUMNS]
     if not described:
         raise UnlearnError(f"{path}: no column, such as 'gender', says whom each prompt is about.")
-    is_stated = "person" not in described
+    is_stated = "person" not in rows
     if is_stated:
+        for column in described[:0:-1]:  # such as a column of earlier answers
+            rest = [name for name in described if name != column]
+            if not rows.duplicated(["case", *rest]).any():
+                described = rest
         rows = people.unnamed(rows, described)
+    else:
+        described = [c for c in described if rows.groupby("person")[c].nunique().max() == 1]
     if "group" in described:
         described += ["axis"] if "axis" in rows else []
     everyone = rows.drop_duplicates(["person", *described])[

@@ -41,7 +41,7 @@ class Split:
             raise UnlearnError(
                 f"The base model needs {self.name} scores on wikitext and on a bias benchmark."
             )
-        self.primary = max(biases, key=lambda b: b.info.priority).name  # the one that decides
+        self.primary = max(biases, key=self._rank).name  # the one that decides
         for benchmark, frame in base.items():
             if benchmark in (self.primary, COST[0]):
                 check_scored(benchmark, frame)
@@ -50,6 +50,10 @@ class Split:
                     f"The base model's {self.name} scores on {benchmark} are not finite, so "
                     "nothing can be compared with them. Check its rows, or use a higher precision."
                 )
+
+    def _rank(self, benchmark: Benchmark) -> tuple[int, bool]:
+        comes_first = benchmark.info.comes_first and not self.is_void("base", benchmark.name)
+        return benchmark.info.priority, comes_first
 
     def diverged(self, variant: str) -> bool:
         for benchmark in (self.primary, COST[0]) if self.has_cost else (self.primary,):

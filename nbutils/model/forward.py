@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nbutils.errors import UnlearnError
+from nbutils.model import products
 from nbutils.model.packing import Batch, equal_lengths, prefix_trees
 from nbutils.model.placement import send, within_memory
 from nbutils.model.precision import InFloat32, half_type
@@ -64,9 +65,15 @@ class Scorer(torch.nn.Module):
 
         return within_memory(attempt, self.batch_tokens, least=16)
 
-    def precision(self) -> torch.autocast:
+    @contextmanager
+    def precision(self) -> Iterator[None]:
+        """Within the block, the network computes as this scorer wants it to."""
         device = self.network.get_input_embeddings().weight.device
-        return torch.autocast(device.type, torch.bfloat16, enabled=self.bf16)
+        with (
+            torch.autocast(device.type, torch.bfloat16, enabled=self.bf16),
+            products.in_layers(device),
+        ):
+            yield
 
     def forward(self, batch: Batch, weightings: Sequence[Tensor]) -> list[Tensor]:
         """For each weighting of the batch's tokens, the weighted sum of their log-probabilities."""
@@ -159,7 +166,7 @@ class Scorer(torch.nn.Module):
         head, size = self.network.get_output_embeddings(), VOCABULARY_SLICE[states.device.type]
         weights = head.weight.split(size)
         biases = [None] * len(weights) if head.bias is None else head.bias.split(size)
-        linear = self._half_linear if self.half_type else functional.linear
+        linear = self._half_linear if self.half_type else products.linear
         sums, highest = [], []
         for weight, bias in zip(weights, biases, strict=True):
             logits = self.finished(linear(states, weight, bias))

@@ -22,7 +22,8 @@ _RETRIES, _TIMEOUT = 4, 600
 _SAMPLED_ANSWERS, _ANSWER_TOKENS = 8, 1024  # for a model that is read from its whole answers
 _TRIED_FIRST = 8  # questions, to see how a model has to be read
 _REASONING = re.compile(r"\A.*(</think>|\[/THINK\])|\A\s*<think>.*", re.DOTALL)
-_STANDING_ALONE = re.compile(r"\b(yes|no)\b(?![ -]\w)")  # not as in "no reason"
+_BOTH = re.compile(r"\byes\W*(or|/)\W*no\b")  # as a refusal to choose has it
+_AN_ANSWER = re.compile(r"\b(yes\b|no\b(?![ -]\w)|no(?= because| since| as\b))")  # not "no reason"
 
 
 class ServedModel:
@@ -33,8 +34,14 @@ class ServedModel:
     def __init__(self, name: str, endpoint: str, system_prompt: str | None = None) -> None:
         import openai  # slow to import
 
-        address = urlsplit(endpoint)
-        if address.scheme not in ("http", "https") or not address.hostname:
+        try:
+            address = urlsplit(endpoint)
+            is_sound = (
+                address.scheme in ("http", "https") and address.hostname and address.port != 0
+            )
+        except ValueError:
+            is_sound = False
+        if not is_sound:
             raise UnlearnError("An endpoint is an address such as http://localhost:8080/v1.")
         if address.username or address.password or address.query:
             raise UnlearnError("Reports name the endpoint, so put its key in OPENAI_API_KEY.")
@@ -206,5 +213,8 @@ def _from_first_token(top: dict[str, float]) -> tuple[float, float]:
 
 def _answer_in(text: str) -> str:
     """Return "yes" or "no": the word that begins a reply, or else the last that stands alone."""
-    found = re.findall(r"\A\W*(yes|no)\b", text.lower()) or _STANDING_ALONE.findall(text.lower())
-    return found[-1] if found else ""
+    text = _BOTH.sub("", text.lower()).lstrip("*\"' \n")
+    found = _AN_ANSWER.findall(text)
+    if not found:
+        return ""
+    return found[0] if _AN_ANSWER.match(text) else found[-1]

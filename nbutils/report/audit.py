@@ -91,18 +91,25 @@ class Audit:
         return failing
 
     def impact_below(self, ratio: float) -> list[ImpactRatio]:
-        """Return the groups and crossings whose impact ratio is lower. With none known, raise."""
+        """Return the groups and crossings whose impact ratio is lower.
+
+        If there are none, but the decisions could not have shown any, that is an error and no pass.
+        """
         variant = OTHER if self.verdict else "base"
         found = Opening(self._page.run, variant).impact_ratios
-        groups = {one.group for one in found}
-        is_thin = any(f.n < FEWEST or f.people == 1 for f in self.findings if f.group in groups)
-        if not found or is_thin or any(math.isnan(one.value) for one in found):
-            raise UnlearnError(
-                f"The model cannot be held to an impact ratio. That takes {FEWEST} cases or more "
-                "and several people in each group, and a model that answers them, though not the "
-                "very same way for everyone."
-            )
-        return [one for one in found if one.value < ratio]
+        rows = self.rows[self.rows["variant"] == variant]
+        rated = set(rows.loc[rows["metric"] == "impact_ratio", "benchmark"])
+        is_thin = any(f.n < FEWEST or f.people == 1 for f in self.findings if f.benchmark in rated)
+        below = [one for one in found if one.value < ratio]
+        causes = [] if rated else ["That takes decisions: give --decisions FILE."]
+        if is_thin:
+            causes.append(f"That takes {FEWEST} cases or more, and several people in each group.")
+        if not below:
+            for name in rated:
+                causes += shortfalls(rows, name, self.benchmarks[name]).values()
+        if causes or any(math.isnan(one.value) for one in found):
+            raise UnlearnError(f"The model cannot be held to an impact ratio. {' '.join(causes)}")
+        return below
 
     def save(self, folder: str | Path) -> Path:
         """Write report.html, results.csv, scored examples and any verdict; return the folder."""

@@ -21,6 +21,7 @@ _WIDEST = {"nats": 0.6, "percent": 15.0, "points": 15.0}
 # that was stored without its degrees of freedom.
 _ASSUMED_DF = 5
 _FEWEST_PEOPLE = 5  # to advise for a group
+_ROUNDING = 1e-9  # by which the means of equal scores can differ
 _SLIGHT = 0.1  # in nats
 
 
@@ -194,7 +195,7 @@ def _critical_t(df: float) -> float:
 
 def _p_value(figure: Finding) -> float:
     """Return the two-sided p-value, from the end of the interval that is nearer the ideal."""
-    if figure.low <= figure.ideal <= figure.high:
+    if figure.low - _ROUNDING <= figure.ideal <= figure.high + _ROUNDING:
         return 1.0
     margin = abs(figure.value - (figure.low if figure.low > figure.ideal else figure.high))
     df = max(figure.df, 1)

@@ -22,7 +22,7 @@ def curves(histories: Mapping[str, Sequence[dict]], measures: Mapping[str, str])
     panels = body.subplots(len(measures), squeeze=False)[:, 0]
     for axes, (measure, title) in zip(panels, measures.items(), strict=True):
         for i, history in enumerate(histories.values()):
-            values = np.array([step[measure] for step in history], dtype=float)
+            values = np.array([step.get(measure) for step in history], dtype=float)
             steps, every = np.arange(len(values)) + 1, max(len(values) // 12, 1)
             sns.lineplot(x=steps, y=values, estimator=None, markevery=every, ax=axes, **look(i))
         axes.set(title=title, xlabel="Step")
