@@ -18,7 +18,7 @@ from nbutils.model.tokens import Request
 
 _DAMPED = 64  # directions
 _TEXTS, _TOKENS = 64, 24
-_SENSITIVITY = 0.065  # of every layer, once it is scaled. This sets the size of a step.
+_SENSITIVITY = 0.314  # of the whole adapter, once it is scaled. This sets the size of a step.
 
 
 class Damping(torch.nn.Module):
@@ -70,7 +70,7 @@ def damp_inputs(lm: LanguageModel, texts: Sequence[Request]) -> None:
 
 
 def even_out_steps(lm: LanguageModel, texts: Sequence[Request]) -> None:
-    """Scale each adapter so that a step moves the predictions alike in any layer of any model.
+    """Scale each adapter so that a step moves the predictions of any model equally far.
 
     The texts are the model's own, so the squared gradient of their log-probability is the
     divergence that a small change causes (the Fisher information).
@@ -97,7 +97,8 @@ def even_out_steps(lm: LanguageModel, texts: Sequence[Request]) -> None:
     lm.network.zero_grad()
     for factor in filter(slopes.get, factors):
         squared = float(torch.stack(inputs[factor]).mean() * torch.stack(slopes[factor]).mean())
-        scale = _SENSITIVITY / squared**0.5 if squared > 0 else 1.0
+        # The layers' divergences add up, so each gets an equal share of the whole.
+        scale = _SENSITIVITY / (squared * len(factors)) ** 0.5 if squared > 0 else 1.0
         parametrize.register_parametrization(factor, "weight", _Scaled(scale))
 
 

@@ -82,7 +82,8 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
             student.adapted,
             lambda batch: student.losses(int(batch["step"].iloc[0])),
             rows[["step"]].drop_duplicates(),
-            learning_rate=settings.learning_rate,
+            learning_rate=settings.learning_rate
+            * (distil_task.RATE if settings.recipe == "task" else 1),
             batch_size=1,
             warmup_steps=min(settings.steps // 10, 10),
             drift=None if settings.recipe == "grids" else lambda: student.drift,
