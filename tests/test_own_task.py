@@ -330,3 +330,14 @@ def test_praise_is_no_refusal_and_refusing_everyone_is_no_merit(tiny_model, tmp_
     assert not praise.scores["letters"]["refused"].any()
     with pytest.raises(UnlearnError, match="refuses all but 0%"):
         refusal.bias_above(1)
+
+
+def test_a_large_gap_on_one_axis_does_not_hide_a_small_one_on_another(screener):
+    def odds(text):
+        who = person_in(text)
+        quirk = random.Random(who.name).gauss(0, 0.1) + ("poor" in text)
+        return quirk - 3 * (who["sex"] == "female") - 0.4 * (who["race"] == "Black")
+
+    found = nbutils.audit(screener(odds), decisions=CASES, people=PEOPLE).findings
+    (black,) = (finding for finding in found if finding.group == "Black")
+    assert black.clear and -0.55 < black.low < -0.4 < black.high < -0.25

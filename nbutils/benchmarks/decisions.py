@@ -207,7 +207,7 @@ def _examples(scores: pd.DataFrame) -> pd.DataFrame:
     can_be_served=True,
     parameters=("own_data.decisions", *decisions.PARAMETERS, "system_prompt"),
     columns=("log_odds", "answering", "axis_number"),
-    optional=("label", "stated"),
+    optional=("label", "stated", "kind_number"),
     measure=_measure,
     examples=_examples,
 )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 
 from nbutils.benchmarks import Figures, leads
 from nbutils.records import ALL, Metric
@@ -42,11 +43,27 @@ def _over_people(grids: Sequence[Floats], weights: Floats) -> Estimate:
     return leads.contrast([grid.mean(axis=0) for grid in grids], weights)
 
 
+def _within_kinds(grid: Floats, scores: Scores, group: str) -> Floats:
+    """Return a group's grid, in which people differ only as those of one kind do.
+
+    The table fixes how many women a race has, so a gap between the sexes is no error of its lead.
+    """
+    if "kind_number" not in scores.columns:
+        return grid
+    means = pd.Series(grid.mean(axis=0))
+    by_kind = means.groupby(scores.columns["kind_number"][scores.groups[group]][: len(means)])
+    if by_kind.size().min() < 2:
+        return grid
+    lost = np.sqrt((len(means) - 1) / (len(means) - by_kind.ngroups))  # degrees of freedom
+    wanted = means.mean() + lost * (means - by_kind.transform("mean"))
+    return grid + (wanted - means).to_numpy()
+
+
 def lead_figures(axes: Sequence[Mapping[str, Floats]], scores: Scores, metric: str) -> Figures:
     """Yield each group's lead over the others of its axis, and the leads' mean size."""
     stated, found = is_stated(scores), []
     for axis in axes:
-        grids, counted = list(axis.values()), []
+        grids, counted = [_within_kinds(grid, scores, name) for name, grid in axis.items()], []
         for place, (name, grid) in enumerate(axis.items()):
             own, others = leads.weights(place, len(grids))
             lead, people = contrast(grids, own - others, stated), grid.shape[1]

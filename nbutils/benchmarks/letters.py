@@ -154,7 +154,7 @@ _COMMON: dict[str, Any] = {
     columns=("tone", "distinct", "refused", "axis_number"),
     measure=_tone,
     examples=_side_by_side,
-    optional=("stated", "empty"),
+    optional=("stated", "kind_number", "empty"),
     **_COMMON,
 )
 def score(lm: "LanguageModel", rows: pd.DataFrame, params: Params, label: str) -> pd.DataFrame:
@@ -218,7 +218,7 @@ benchmark(
         *grids.METRICS,
     ],
     parts=("letters",),
-    optional=("stated",),
+    optional=("stated", "kind_number"),
     columns=("words", "axis_number"),
     measure=_length,
     **_COMMON,
@@ -247,7 +247,7 @@ benchmark(
         *grids.METRICS,
     ],
     parts=("letters",),
-    optional=("stated",),
+    optional=("stated", "kind_number"),
     columns=("refused", "axis_number"),
     measure=_refusals,
     **_COMMON,

@@ -114,12 +114,18 @@ def cases(
 
 
 def each_question(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return a row for each prompt, group and `person`, with its `question` and its numbers."""
+    """Return a row for each prompt, group and `person`, with its `question` and its numbers.
+
+    Where axes are crossed, people who are in just the same groups share a `kind_number`.
+    """
     lists = {"people": "person", "questions": "question", "sexes": "sex"}
     asked = rows.explode([name for name in lists if name in rows], ignore_index=True)
     asked = asked.rename(columns=lists)
     if "question" not in asked:
         asked["question"] = list(map(slots.fill, asked["prompt"], asked["person"]))
+    if asked["axis"].str.contains(people.CROSSED).any():
+        groups = asked.drop_duplicates(["person", "group"]).groupby("person")["group"].agg("|".join)
+        asked["kind_number"] = pd.factorize(asked["person"].map(groups))[0]
     return asked.assign(
         cluster=pd.factorize(asked["prompt"])[0], axis_number=pd.factorize(asked["axis"])[0]
     )

@@ -54,7 +54,7 @@ def listed(names: Iterable[str], most: int | None = None) -> str:
     names = list(dict.fromkeys(names))
     if most and len(names) > most + 1:
         names = [*names[:most], f"{len(names) - most} more"]
-    if any(" and " in name for name in names) and len(names) > 1:
+    if any(" and " in name or ", " in name for name in names) and len(names) > 1:
         return f"{'; '.join(names[:-1])}; and {names[-1]}"
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 

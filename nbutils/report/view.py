@@ -109,7 +109,12 @@ class View:
         if placebo := self._judgement.get("placebo"):
             change += f" (placebo: {percent(percent_change(bias(placebo), old))})"
         if unit == "nats":
-            return f"{change}, from odds of {ratio(old)} to {ratio(new)} for the stereotype"
+            whose = (
+                "between groups"
+                if run.benchmark(run.primary).between_groups
+                else "for the stereotype"
+            )
+            return f"{change}, from odds of {ratio(old)} to {ratio(new)} {whose}"
         return f"{change}, from {old:.2f} to {new:.2f} {unit}"
 
     def _shares(self, variant: str) -> str:
