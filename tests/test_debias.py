@@ -135,13 +135,16 @@ def test_the_placebo_is_scored_only_at_the_chosen_strength(confirmed):
     work = confirmed[0] / "work"
     pick = load_results(work).verdict["recommended"]
     scored = {path.name for path in (work / "scores").iterdir() if path.is_dir()}
-    assert pick == "distil-1"  # which keeps to the aims, so the search needs no weaker one
-    assert scored == {"base", "distil-1", "distil-placebo-1"}
+    assert scored == {"base", "distil-0.5", "distil-1", pick.replace("distil", "distil-placebo")}
 
 
-def test_a_strength_that_the_search_passed_over_can_still_be_exported(confirmed):
-    assert main(["export", str(confirmed[0] / "work"), "distil-0.5", "half", "--adapter"]) == 0
-    assert "strength 0.5 was not evaluated" in Path("half/README.md").read_text("utf-8")
+def test_a_strength_that_the_search_passed_over_can_still_be_exported(tiny_model):
+    sweep = {"distil.strengths": "0.01,0.02,0.03,0.04,0.05,0.06,0.07"}
+    command(tiny_model(), "out", "--work-dir=work", **sweep)
+    scored = {variant.name for variant in load_results(Path("work")).variants}
+    passed = min({f"distil-0.0{n}" for n in range(1, 8)} - scored)
+    assert main(["export", "work", passed, "other", "--adapter"]) == 0
+    assert "was not evaluated" in Path("other/README.md").read_text("utf-8")
 
 
 def test_a_training_that_cannot_recover_stops_the_command_and_says_why(tiny_model):

@@ -109,8 +109,9 @@ def next_to_try(
     stronger, weaker = names[best + 1 : best + 2], names[:best][-1:]
     if stronger and stronger[0] not in tried:
         return stronger[0]
-    has_overshot = bool(stronger) and stronger[0] in aimed
-    return weaker[0] if has_overshot and weaker and weaker[0] not in tried else None
+    # The best may lie lower if a stronger one was more biased, or if there is none to compare.
+    may_overshoot = stronger[0] in aimed if stronger else len(tried) == 1
+    return weaker[0] if may_overshoot and weaker and weaker[0] not in tried else None
 
 
 def _splits(
