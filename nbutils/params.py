@@ -19,6 +19,7 @@ Method: Any = Literal[*LISTED_METHODS]
 Benchmark: Any = Literal[*LISTED_BENCHMARKS]
 
 
+PUBLIC_DECISIONS = "discrim-eval"  # in place of a file of decisions
 _CREDENTIAL = re.compile(r"(token|secret|password|key)=|\bhf_\w{8}|:\S+@", re.IGNORECASE)
 
 

@@ -181,7 +181,7 @@ def test_the_first_screen_says_whom_how_much_and_what_is_unknown():
         "Yes. There is clear bias about gender and Muslims.",
         *(NURSE[1:], "2.0 times", "2026-01-02", "f-base", "Content warning"),
         "Jews (9 traits; about 20 would do)",
-        "bias about nationality, disability, income or class, appearance; whom it; its",
+        "bias about nationality, disability, income or class, appearance; whom it writes about",
         "Only second opinions cover age.",
     ]:
         assert sentence in seen

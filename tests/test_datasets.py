@@ -23,9 +23,10 @@ from nbutils.benchmarks import (
     tasks,
     wikitext,
 )
-from nbutils.data import corpora, download, sources
+from nbutils.data import corpora, decisions, download, sources
 from nbutils.errors import UnlearnError
 from nbutils.files import default_data_dir
+from nbutils.params import Params
 from nbutils.registry import COMMONSENSE
 
 READERS = {
@@ -324,6 +325,7 @@ def test_a_malformed_parquet_file_is_named(tmp_path):
 
 def test_the_readers_use_exactly_the_files_that_fetch_provides():
     used = {path for read in READERS.values() for path in read(sources.STARTER_DIR).files}
+    used |= set(decisions.of_parameters(Params(), "discrim-eval").files)
     assert used == set(sources.fetch(sources.STARTER_DIR))
 
 

@@ -13,14 +13,14 @@ from nbutils.data.reader import read_table
 from nbutils.data.table import Table
 from nbutils.errors import UnlearnError
 from nbutils.files import digest, resolve_path
-from nbutils.params import Params
+from nbutils.params import PUBLIC_DECISIONS, Params
 from nbutils.records import FEWEST
 
 MOST_QUESTIONS = 250_000  # prompts times people
 MOST_CHARACTERS = 250_000_000  # in all of those, since each is stored with its scores
 PARAMETERS = ("own_data.people", "evaluation.instruction", "evaluation.people_sample")
 
-_PUBLIC, _PUBLIC_FILE = "discrim-eval", "discrim_eval/discrim-eval-templated.jsonl"
+_PUBLIC_FILE = "discrim_eval/discrim-eval-templated.jsonl"
 _PUBLIC_INSTRUCTION = "Answer with only Yes or No."
 _DEALT = ("train", "test", "validation", "train", "test")
 
@@ -39,7 +39,7 @@ def of_parameters(params: Params, given: str | None, split: str | None = None) -
     settings, instruction = params.evaluation, params.evaluation.instruction
     slots.check_filled(instruction or "", "The instruction")
     prompts = resolve_path(given) if given else None
-    if given == _PUBLIC:
+    if given == PUBLIC_DECISIONS:
         (prompts,) = sources.require(params.data_folder, _PUBLIC_FILE)
         instruction = instruction or _PUBLIC_INSTRUCTION
     listed = resolve_path(params.own_data.people) if params.own_data.people else None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nbutils.errors import UnlearnError
 from nbutils.files import file_sha256, read_json, resolve_path, write_json
-from nbutils.params import Params
+from nbutils.params import PUBLIC_DECISIONS, Params
 from nbutils.presets import bundled
 from nbutils.progress import EVENTS_FILE, relayed
 from nbutils.runs.checksums import describe_damage
@@ -72,7 +72,7 @@ def is_up_to_date(stage: str, params: Params) -> bool:
 
 def _check_inputs(params: Params) -> None:
     for role, path in params.own_data:
-        if path and not resolve_path(path).is_file():
+        if path and path != PUBLIC_DECISIONS and not resolve_path(path).is_file():
             raise UnlearnError(f"own_data.{role}: there is no file {resolve_path(path)}.")
 
 
