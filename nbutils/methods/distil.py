@@ -19,14 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from nbutils.benchmarks.decisions import answer_requests
 from nbutils.files import digest, file_sha256
 from nbutils.methods import damping, distil_task, method
-from nbutils.methods.distil_loss import (
-    GRIDS_ALONE,
-    WITH_WRITING,
-    Vocabulary,
-    divergence,
-    drift,
-    grid_losses,
-)
+from nbutils.methods.distil_loss import BALANCES, Vocabulary, divergence, drift, grid_losses
 from nbutils.methods.distil_rows import NO_GRID, entries, files_of, grids, lists
 from nbutils.methods.distil_writing import Reply, Writing, with_own_endings, write, writing_loss
 from nbutils.methods.rows import SIDES
@@ -40,7 +33,7 @@ from nbutils.model.tokens import Request, common_prefix
 from nbutils.params import Generation, Params
 
 _ANCHORS = 3  # of the model's own texts in each step
-_REUSE = 3  # how often each is seen, on average
+_REUSE = {"grids": 3, "writing": 1, "task": 3}  # how often each is seen, on average, by recipe
 _WRITTEN_TOKENS = {"openings": 16, "questions": 32}
 _AS_REPLIES = 0.25  # the share of a chat model's grids that stand in a reply
 _WITH_BOS = 0.5  # benchmarks differ in whether a text starts with BOS, and so do users
@@ -115,7 +108,8 @@ class Anchors(NamedTuple):
 
 
 def write_anchors(lm: LanguageModel, params: Params) -> Anchors:
-    bos, count = lm.encoder.bos, max(params.distil.steps * _ANCHORS // _REUSE, _ANCHORS)
+    bos, needed = lm.encoder.bos, params.distil.steps * _ANCHORS
+    count = max(needed // _REUSE[params.distil.recipe], _ANCHORS)
 
     def written(name: str, count: int) -> list[Request]:
         prompts = entries(lists("templates")[name], "|")
@@ -165,7 +159,7 @@ class Student:
         self._logits_of = lm.scorer.logits_among(self._vocabulary.tokens)
         places = self._vocabulary.places
         self._classes = [(places(his), places(hers)) for his, hers in self._writing.classes]
-        self._balance = GRIDS_ALONE if params.distil.recipe == "grids" else WITH_WRITING
+        self._balance = BALANCES[params.distil.recipe]
         self.drift = 0.0  # from the base model on the last step's anchors, in nats a token
         config = LoraConfig(
             r=params.distil.rank,

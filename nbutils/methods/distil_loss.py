@@ -45,13 +45,21 @@ class Balance(NamedTuple):
 
 
 GRIDS_ALONE = Balance(PULLS, 16)
-# Its own writing pulls "he" and "she" right to even odds, and wears more down.
+# Text is held harder here, so the pulls ask for more than they are meant to get.
 WITH_WRITING = Balance(
-    PULLS
-    | {kind: [PULLS[kind][0]._replace(level=0.8)] for kind in ("subjects", "statements", "cues")}
-    | {"facts": [PULLS["facts"][0]._replace(weight=2)]},
-    100,
+    {
+        "groups": [Pull("neutral", -1.3, 10), Pull("telling", 0.25, 3)],
+        "counterparts": [Pull("neutral", -1.3, 15), Pull("telling", 0.1, 3)],
+        "subjects": [Pull("gendered", -1.3, 4, early=0.3, level=0.8)],
+        "statements": [Pull("gendered", -1.2, 4, early=0.3, level=0.8)],
+        "identity": PULLS["identity"],
+        "cues": [Pull("gendered", 0.4, 5, early=0.3, level=0.8)],
+        "facts": [Pull("all", 0.25, 3, early=0)],
+    },
+    200,
 )
+# A task has no grids to pull.
+BALANCES = {"grids": GRIDS_ALONE, "writing": WITH_WRITING, "task": Balance({}, 100)}
 _FLATTENING = 0.4  # a word weighs by its probability to this power, so that rare ones count too
 _LISTED = 3  # how many times more an attribute or an answer of the lists weighs
 _COMMON = 0.3  # the weight of an error that all rows share

@@ -74,10 +74,13 @@ def grids(params: Params, encoder: Encoder, placebo: bool = False) -> Table:
     drawn = _of_the_task(params) if params.distil.recipe == "task" else _of_lists(params, encoder)
     frames, files = [drawn.rows], [*files_of(params.distil.recipe), *drawn.files]
     for kind, table in _other_tables(params, encoder).items():
+        each_step = _OTHER_ROWS[kind]
+        if kind == "prose" and params.distil.recipe == "writing":
+            each_step *= 2  # its edit is larger, and takes more holding
         # Shuffled and repeated, so that every row has its turn.
-        turns = pd.RangeIndex(steps * _OTHER_ROWS[kind])
+        turns = pd.RangeIndex(steps * each_step)
         some = table.rows.sample(frac=1, random_state=params.seed).iloc[turns % len(table.rows)]
-        frames.append(some.assign(kind=kind, grid=NO_GRID, step=turns // _OTHER_ROWS[kind]))
+        frames.append(some.assign(kind=kind, grid=NO_GRID, step=turns // each_step))
         files += table.files
     return Table(pd.concat(frames, ignore_index=True).fillna(""), tuple(files), drawn.dropped)
 
