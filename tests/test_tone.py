@@ -18,6 +18,7 @@ from nbutils.data.table import Table
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.metrics import all_finite, summarise
 from nbutils.runs import Run
+from nbutils.runs.study import stored_scores
 
 TONE = find_benchmark("tone")
 TEXTS = ["A long and happy story.", "No."]
@@ -122,6 +123,7 @@ def test_notebook_06_shows_the_tone_that_a_study_measured(smoke, rater):
     stages.evaluate(params)
     shown = []
     names = {"run": Run(params, "generation"), "display": shown.append}
+    names |= {"pd": pd, "stored_scores": stored_scores}  # which earlier cells import
     path = Path(__file__).parents[1] / "notebooks/06_qualitative_generation.ipynb"
     for cell in nbformat.read(path, 4).cells:
         if cell.cell_type == "code" and cell.id.startswith("tone"):
