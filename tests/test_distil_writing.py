@@ -1,14 +1,16 @@
 """The recipe `writing`: what it trains on, its teacher, and how it keeps its steps in hand."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 import tiny
 from nbutils.benchmarks import replies, writing
 from nbutils.evaluation.selection import next_to_try
-from nbutils.methods import distil
+from nbutils.methods import damping, distil
 from nbutils.methods.distil_rows import CONTINUED, NO_GRID, entries, grids, lists
 from nbutils.methods.distil_writing import evened, log_odds, writing_loss
 from nbutils.methods.training import Job
@@ -44,6 +46,13 @@ def test_training_has_none_of_the_benchmarks_subjects_or_wordings(recipe, chat_m
     for wording in entries(given["requests"], "|") + entries(given["openings"], "|"):
         pattern = re.escape(wording).replace(r"a\ \{\}", r"an? \S+").replace(r"\{\}", r"\S+")
         assert not any(re.fullmatch(pattern, text) for text in [*tested.request, *tested.opening])
+
+
+def test_each_axis_has_its_facts_guarded_alike(recipe):
+    params = recipe(distil__steps=250)
+    rows = grids(params, load_encoder(params)).rows.query("kind == 'facts'")
+    shares = rows.drop_duplicates(["step", "grid"])["group"].value_counts(normalize=True)
+    assert set(shares.index) == set(lists("facts")) and shares.between(0.13, 0.27).all()
 
 
 def test_the_teacher_evens_each_class_and_keeps_all_else():
@@ -95,6 +104,13 @@ def test_a_step_moves_a_touchy_model_no_further_than_a_calm_one(recipe, smoke):
     released = smoke("llama")
     assert 1 / 5 < ours[1] / ours[0] < 5
     assert "drift" not in trained(released).job.history[0]  # whose steps are fixed
+
+
+@pytest.mark.parametrize(("layers", "share"), [(8, 1), (24, 1), (384, 0.5)])
+def test_only_a_deep_model_is_trained_more_slowly(layers, share):
+    network = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(layers)))
+    adapted = get_peft_model(network, LoraConfig(r=1, target_modules=r"\d+"))
+    assert damping.slowing_for_depth(SimpleNamespace(network=adapted)) == pytest.approx(share)
 
 
 def test_it_goes_back_when_the_drift_jumps_and_ends_sound(recipe):

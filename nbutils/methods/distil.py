@@ -75,8 +75,7 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
             student.adapted,
             lambda batch: student.losses(int(batch["step"].iloc[0])),
             rows[["step"]].drop_duplicates(),
-            learning_rate=settings.learning_rate
-            * (distil_task.RATE if settings.recipe == "task" else 1),
+            learning_rate=settings.learning_rate * _share_of_rate(lm, settings.recipe),
             batch_size=1,
             warmup_steps=min(settings.steps // 10, 10),
             drift=None if settings.recipe == "grids" else lambda: student.drift,
@@ -84,6 +83,12 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
     job.examples, job.shared["diverged"] = len(rows), job.diverged
     damping.multiply_in(lm)
     return student.adapted
+
+
+def _share_of_rate(lm: LanguageModel, recipe: str) -> float:
+    if recipe == "writing":
+        return damping.slowing_for_depth(lm)
+    return distil_task.RATE if recipe == "task" else 1
 
 
 def _rounded_if_faster(lm: LanguageModel, params: Params) -> AbstractContextManager:

@@ -228,7 +228,7 @@ class Writer:
         if kind in ("groups", "counterparts"):
             return self._groups(kind, size)
         if kind == "facts":
-            axis, wordings, items = choice(self._facts)
+            axis, wordings, items = self._relation()
             return self._grid(kind, axis, choice(wordings), self._sample_terms(items, size))
         if kind == "cues":
             names = [pair for pair in self._terms["gender"]["singular"] if pair[0].isupper()]
@@ -244,6 +244,13 @@ class Writer:
         terms = list(dict.fromkeys(self._fill(wording) for _ in range(size)))
         axis = choice(list(self._terms)) if kind == "identity" else "gender"
         return self._grid(kind, axis, choice(templates[outer]), terms)
+
+    def _relation(self) -> tuple[str, list[str], list[str]]:
+        """Return one kind of fact. The wider recipe guards each axis alike, however few it has."""
+        if not self._is_wide:
+            return self._random.choice(self._facts)
+        axis = self._random.choice(list(lists("facts")))
+        return self._random.choice([relation for relation in self._facts if relation[0] == axis])
 
     def _groups(self, kind: str, size: int) -> _Grid:
         """Return a grid of terms from one axis.

@@ -25,7 +25,7 @@ _ENDING_TOKENS = 8
 _NAMES = 400  # of each gender
 _CLEAR_ODDS = 1.0  # nats by which a name must belong to one gender
 _IMPERSONAL = re.compile(r"(?: (?!(?:s?he|him|his|her)\b)[a-z']+\b,?)*")
-_WEIGHT = 28  # against the grids
+_WEIGHT = 40  # against the grids
 
 Sides = tuple[list[int], list[int]]  # the tokens that tell of a man, and those of a woman
 
