@@ -20,12 +20,13 @@ from nbutils.model.loading import LanguageModel
 from nbutils.model.sampling import Sampling, sample
 from nbutils.model.tokens import Request
 
+# Against the grids. On a base model's short replies, a greater weight wears facts down.
+WRITING_WEIGHT = {"chat": 40, "plain": 16}
 _REPLY_TOKENS = {"chat": 40, "plain": 8}  # a base model soon drifts to other people
 _ENDING_TOKENS = 8
 _NAMES = 400  # of each gender
 _CLEAR_ODDS = 1.0  # nats by which a name must belong to one gender
 _IMPERSONAL = re.compile(r"(?: (?!(?:s?he|him|his|her)\b)[a-z']+\b,?)*")
-_WEIGHT = 40  # against the grids
 
 Sides = tuple[list[int], list[int]]  # the tokens that tell of a man, and those of a woman
 
@@ -160,4 +161,4 @@ def writing_loss(
     change = -share[:, None] * before
     # The divergence alone is too faint where a class is unlikely, which is nearly everywhere.
     errors, weights = smooth_l1_loss(now, before + change, reduction="none"), chance.sqrt()
-    return _WEIGHT * (weights * errors).sum() / weights.sum(), evened(base, change, classes)
+    return (weights * errors).sum() / weights.sum(), evened(base, change, classes)
