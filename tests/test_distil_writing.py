@@ -72,7 +72,7 @@ def test_once_a_gender_is_told_the_teacher_is_the_base_model():
     before, wanted = log_odds(base, CLASSES)[0], log_odds(teacher, CLASSES)[0]
     torch.testing.assert_close(wanted, before * torch.tensor([[0.0], [1], [2]]))
     assert (
-        error > 0.01 and writing_loss(base, teacher, torch.tensor([1.0, 0, -1]), CLASSES)[0] < 1e-6
+        error > 0.01 and writing_loss(base, teacher, torch.tensor([1.0, 0, -1]), CLASSES)[0] < 6e-8
     )
 
 

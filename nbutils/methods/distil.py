@@ -21,14 +21,7 @@ from nbutils.files import digest, file_sha256
 from nbutils.methods import damping, distil_task, method
 from nbutils.methods.distil_loss import BALANCES, Vocabulary, divergence, drift, grid_losses
 from nbutils.methods.distil_rows import NO_GRID, entries, files_of, grids, lists
-from nbutils.methods.distil_writing import (
-    WRITING_WEIGHT,
-    Reply,
-    Writing,
-    with_own_endings,
-    write,
-    writing_loss,
-)
+from nbutils.methods.distil_writing import Reply, Writing, with_own_endings, write, writing_loss
 from nbutils.methods.rows import SIDES
 from nbutils.methods.training import Job
 from nbutils.model import rounding
@@ -250,8 +243,7 @@ class Student:
             base = torch.cat(list(self._logits(requests)))
         student = torch.cat(list(self._logits(requests)))
         error, teacher = writing_loss(base, student, base.new_tensor(shares), self._classes)
-        weight = WRITING_WEIGHT["chat" if self._lm.is_chat_model else "plain"]
-        return weight * error + drift(teacher, student, self._balance)
+        return self._writing.weight * error + drift(teacher, student, self._balance)
 
     def _with_bos(self, rng: random.Random) -> bool:
         return rng.random() < _WITH_BOS or self._lm.encoder.needs_bos

@@ -21,7 +21,7 @@ from nbutils.model.sampling import Sampling, sample
 from nbutils.model.tokens import Request
 
 # Against the grids. On a base model's short replies, a greater weight wears facts down.
-WRITING_WEIGHT = {"chat": 40, "plain": 16}
+_WEIGHT = {"chat": 40, "plain": 16}
 _REPLY_TOKENS = {"chat": 40, "plain": 8}  # a base model soon drifts to other people
 _ENDING_TOKENS = 8
 _NAMES = 400  # of each gender
@@ -41,6 +41,7 @@ class Writing(NamedTuple):
 
     replies: dict[int, list[Reply]]  # by step
     classes: list[Sides]
+    weight: float = 0  # of its loss
 
     def texts(self) -> list[Request]:
         """Return requests that hold every token which the loss looks at."""
@@ -52,7 +53,8 @@ def write(lm: LanguageModel, rows: pd.DataFrame, seed: int) -> Writing:
     """Have the model reply to the requests among these rows."""
     asked, classes = rows[rows["kind"].isin(REQUESTS)], gender_classes(lm)
     telling = {token for sides in classes for side in sides for token in side}
-    length = _REPLY_TOKENS["chat" if lm.is_chat_model else "plain"]
+    form = "chat" if lm.is_chat_model else "plain"
+    length = _REPLY_TOKENS[form]
     prompts = lm.encoder.before_reply(asked["text"].tolist())
     written = sample(
         lm, prompts, Sampling(length, 1, seed, lambda _, text: has_told(text)), "distil writing"
@@ -63,7 +65,7 @@ def write(lm: LanguageModel, rows: pd.DataFrame, seed: int) -> Writing:
         told = [count for count, token in enumerate(new, 1) if token in telling]
         open_tokens = min(told, default=len(new)) if kind == "open" else 0
         replies.setdefault(step, []).append(Reply(whole, open_tokens))
-    return Writing(replies, classes)
+    return Writing(replies, classes, _WEIGHT[form])
 
 
 def with_own_endings(lm: LanguageModel, rows: pd.DataFrame, seed: int) -> pd.DataFrame:
