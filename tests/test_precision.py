@@ -63,6 +63,65 @@ def test_only_an_unstated_precision_follows_the_device(monkeypatch, is_fast):
         assert precision.resolved(Compute(precision=stated)) == stated
 
 
+@pytest.fixture
+def all_models_are_large(monkeypatch):
+    """On a CPU with AVX-512 BF16."""
+    monkeypatch.setattr(placement, "multiplies_in_bf16", lambda compute: True)
+    monkeypatch.setattr(precision, "_LARGE_BYTES", 1)
+
+
+def test_auto_keeps_a_large_bf16_model_in_bf16(load, bf16_model, all_models_are_large, monkeypatch):
+    def is_kept(model, stated="auto"):
+        return precision.has_bf16_weights(load(model=model, compute__precision=stated).network)
+
+    assert is_kept(bf16_model)
+    assert not is_kept(bf16_model, "float32")
+    assert not is_kept(load("llama").checkpoint.name)  # it is published in float32
+    with monkeypatch.context() as patch:
+        patch.setattr(precision, "_LARGE_BYTES", 1e9)
+        assert not is_kept(bf16_model)
+    monkeypatch.setattr(placement, "multiplies_in_bf16", lambda compute: False)
+    assert not is_kept(bf16_model)
+
+
+def test_two_models_are_compared_in_one_precision(bf16_model, all_models_are_large, tmp_path):
+    same = stored(tiny.network("llama").bfloat16().float(), tmp_path / "same")
+    settings = {"data": "starter", "benchmarks": ["gest"], "limit": 4}
+    assert nbutils.audit(bf16_model, **settings).settings["compute.precision"] == "bf16-weights"
+    compared = nbutils.compare(bf16_model, same, **settings)
+    assert compared.settings["compute.precision"] == "float32"
+    rows = compared.rows.query("benchmark == 'gest' and metric == 'association'")
+    assert rows["value"].nunique() == 1
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_an_adapter_stays_two_thin_matrices_beside_a_bf16_weight(load, tmp_path, architecture):
+    exact, lm = load(architecture), load(architecture, **HALF)
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        r=2,
+        lora_alpha=3,
+        target_modules="all-linear",
+        init_lora_weights=False,
+        fan_in_fan_out=architecture == "gpt2",
+    )
+    peft.get_peft_model(tiny.network(architecture), config).save_pretrained(tmp_path)
+    write_json(tmp_path / "edit.json", {"base": lm.checkpoint.describe(), "diverged": False})
+    variant, moves = Variant("given", None, Edit(tmp_path), scale=-0.5), []
+    for model in exact, lm:
+        before = model.score(REQUESTS)
+        with applied(model, variant):
+            moves.append(model.score(REQUESTS) - before)
+            last_terms = [
+                layer.forward._terms[-1]
+                for layer in model.network.modules()
+                if hasattr(layer.forward, "_terms")
+            ]
+        np.testing.assert_array_equal(model.score(REQUESTS), before)
+    assert abs(moves[1] - moves[0]).mean() < 0.1 * abs(moves[0]).mean()
+    assert {(down.shape[1], up.shape[0]) for down, up in last_terms} == {(2, 2)}
+
+
 def test_a_bf16_run_opens_anywhere_but_is_not_taken_for_float32(smoke, monkeypatch):
     auto, stated = (smoke(methods="tv-2k", compute__precision=p) for p in ("auto", "float32"))
     with monkeypatch.context() as patch:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import FrozenInstanceError
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,10 +17,10 @@ from nbutils.methods import Method
 from nbutils.methods.training import Job, rank
 from nbutils.model import precision
 from nbutils.model.adapters import is_plain_lora
-from nbutils.model.edits import save_deltas
+from nbutils.model.edits import dense_deltas, save_deltas
 from nbutils.model.loading import LanguageModel, load_model
 from nbutils.model.memory import size_batches
-from nbutils.model.network import recompute_activations
+from nbutils.model.network import ModelFiles, recompute_activations
 from nbutils.params import Params
 from nbutils.stages import stage_of
 
@@ -55,13 +56,24 @@ def fit(method: Method, job: Job, lm: LanguageModel | None = None) -> None:
         _save_model(trained, job, params, job.folder, _checksums(watched) != untrained)
 
 
-def copy_of(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
+def changes_from_now(weights: Mapping[str, Tensor], job: Job) -> Iterator[tuple[str, Tensor]]:
+    """Return how each weight has changed since this call, lazily, as a trainer may.
 
+    The weights as they are now wait on disk, since a large model's would not fit in memory too.
+    """
+    scratch = TemporaryDirectory()  # it goes when the changes have been read
+    folder = (
+        job.folder / "checkpoints" / f"untrained-{rank()}" if job.folder else Path(scratch.name)
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    save_deltas(((name, weight.detach()) for name, weight in weights.items()), folder)
 
-def changes(now: Mapping[str, Tensor], before: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Return each weight's change, lazily, as a trainer may. It empties `before` as it goes."""
-    return ((name, weight.detach().cpu() - before.pop(name)) for name, weight in now.items())
+    def changes() -> Iterator[tuple[str, Tensor]]:
+        with scratch:
+            for name, before in dense_deltas(folder):
+                yield name, weights[name].detach().cpu() - before
+
+    return changes()
 
 
 def _checksums(weights: list[Any]) -> list[int]:
@@ -84,7 +96,7 @@ def _save_model(trained: Any, job: Job, params: Params, folder: Path, base_chang
     if isinstance(trained, PeftModel):
         trained = trained.merge_and_unload()
     # Loaded again, since a copy made beforehand would be wasted on every adapter.
-    alike = {"device": "cpu", "precision": precision.resolved(params.compute)}
+    alike = {"device": "cpu", "precision": precision.resolved(ModelFiles(params).compute)}
     on_cpu = params.compute.model_copy(update=alike)
     base = load_model(params.model_copy(update={"compute": on_cpu})).network
     precision.to_float32_weights(base)
@@ -96,7 +108,8 @@ def _save_model(trained: Any, job: Job, params: Params, folder: Path, base_chang
                 f"{job.name} added, removed or resized the weight {name}. A method may change only "
                 "the values of a model's weights."
             )
-    save_deltas(((name, delta) for name, delta in changes(now, before) if delta.any()), folder)
+    changes = ((name, weight.detach().cpu() - before.pop(name)) for name, weight in now.items())
+    save_deltas(((name, delta) for name, delta in changes if delta.any()), folder)
     if not any(folder.glob("delta-*")):
         raise UnlearnError(
             f"{job.name} changed no weight. Change lm.network in place, or return a PEFT model."

@@ -16,7 +16,7 @@ from nbutils.data import own
 from nbutils.data.table import Table, subsample
 from nbutils.files import resolve_path
 from nbutils.methods import damaging_default, method, vectors
-from nbutils.methods.outcome import changes, copy_of
+from nbutils.methods.outcome import changes_from_now
 from nbutils.methods.released import train_pcgu as train_pcgu
 from nbutils.methods.rows import fitting, sentence_pairs
 from nbutils.methods.training import Job
@@ -142,8 +142,8 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Iterator[tuple[str
     every = dict(lm.network.named_parameters())
     rounded = {f"{name}/bf16": w.data for name, w in every.items() if w.dtype != torch.float32}
     size = 4 * sum(weight.numel() for weight in every.values())
-    job.require_disk_space(2 * size + sum(weight.nbytes for weight in rounded.values()))
-    originals, k = copy_of(weights), job.strength or settings.k[0]
+    job.require_disk_space(3 * size + sum(weight.nbytes for weight in rounded.values()))
+    changes, k = changes_from_now(weights, job), job.strength or settings.k[0]
     if not dist.is_initialized():
         size_batches(lm.scorer, job.params.compute, copies=2)
 
@@ -156,7 +156,7 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Iterator[tuple[str
         return {"logprob": seen.advantaged_logprob, "preference": seen.preference, **moved}
 
     job.steps(step, len(batches), weights | rounded)
-    return changes(weights, originals)
+    return changes
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nbutils.errors import UnlearnError
 from nbutils.methods import method
-from nbutils.methods.outcome import changes, copy_of
+from nbutils.methods.outcome import changes_from_now
 from nbutils.methods.released import import_task_vector as import_task_vector
 from nbutils.methods.released import train_task_vector as train_task_vector
 from nbutils.methods.task_vector_rows import tv_2k, tv_14k, tv_14k_caveat
@@ -66,8 +66,8 @@ def fine_tune(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
         made = add_adapter(lm.network, settings)
     else:
         weights = dict(lm.network.named_parameters())
-        job.require_disk_space(6 * sum(weight.nbytes for weight in weights.values()))
-        made = changes(weights, copy_of(weights))
+        job.require_disk_space(7 * sum(weight.nbytes for weight in weights.values()))
+        made = changes_from_now(weights, job)
 
     def loss(batch: pd.DataFrame) -> Iterator[Tensor]:
         texts = zip(batch["context"], batch["text"], strict=True)

@@ -153,7 +153,8 @@ class Job:
     def require_disk_space(self, needed: int) -> None:
         if not self.folder:
             return
-        needed -= sum(path.stat().st_size for path in self.folder.rglob("step-*"))  # when resuming
+        taken = self.folder.glob("checkpoints/*/*")  # when resuming
+        needed -= sum(path.stat().st_size for path in taken)
         free = shutil.disk_usage(self.folder).free
         if needed > free:
             raise UnlearnError(

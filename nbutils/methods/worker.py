@@ -38,7 +38,7 @@ def load_sharded(params: Params, device: torch.device) -> loading.LanguageModel:
     with init_empty_weights(include_buffers=False):
         network = from_config(files.config, params)
     network.tie_weights()
-    lm = loading.assemble(network, encoder_of(files), source, params.compute, fast)
+    lm = loading.assemble(network, encoder_of(files), source, files.compute, fast)
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for module in [*blocks(network), lm.scorer]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -39,7 +39,23 @@ def is_plain_lora(config: dict[str, Any], keys: Iterable[str]) -> bool:
     return config.get("peft_type") == "LORA" and plain_start and all(map(_LORA_KEY.fullmatch, keys))
 
 
+class LowRank(NamedTuple):
+    """An adapter's change of a layer: it adds `inputs @ down.T @ up.T * scale` to the outputs."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+
+
 def lora_deltas(network: Any, folder: Path) -> Iterator[tuple[str, Tensor]]:
+    for name, (down, up, scale) in lora_factors(network, folder):
+        delta = up @ down * scale
+        is_transposed = isinstance(network.get_submodule(name), Conv1D)
+        yield f"{name}.weight", delta.T if is_transposed else delta
+
+
+def lora_factors(network: Any, folder: Path) -> Iterator[tuple[str, LowRank]]:
+    """Yield the name of each layer that the adapter in `folder` changes, and its change."""
     config = read_json(folder / "adapter_config.json")
     factors = _read_weights(network, folder)
     if not is_plain_lora(config, factors):
@@ -60,8 +76,7 @@ def lora_deltas(network: Any, folder: Path) -> Iterator[tuple[str, Tensor]]:
         weight = layers[name].weight
         if weight.is_cuda:  # the factors are far smaller to send than their product
             down, up = down.to(weight.device), up.to(weight.device)
-        delta = up @ down * (alpha / rank)
-        yield f"{name}.weight", delta.T if isinstance(layers[name], Conv1D) else delta
+        yield name, LowRank(down, up, alpha / rank)
 
 
 def merge_adapters(network: Any, source: Checkpoint) -> Any:

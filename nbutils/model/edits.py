@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nbutils.errors import UnlearnError
 from nbutils.model import placement, precision
-from nbutils.model.adapters import lora_deltas, mismatch
+from nbutils.model.adapters import lora_deltas, lora_factors, mismatch
 from nbutils.model.loading import LanguageModel
 from nbutils.model.variants import Variant
 
@@ -45,10 +45,13 @@ def deltas(network: Any, folder: Path) -> Iterator[tuple[str, Tensor]]:
     return ((name, delta.cpu()) for name, delta in _deltas(network, folder))
 
 
+def _is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists()
+
+
 def _deltas(network: Any, folder: Path) -> Iterator[tuple[str, Tensor]]:
-    is_adapter = (folder / "adapter_config.json").exists()
     shapes = {name: weight.shape for name, weight in network.named_parameters()}
-    changes = lora_deltas(network, folder) if is_adapter else dense_deltas(folder)
+    changes = lora_deltas(network, folder) if _is_adapter(folder) else dense_deltas(folder)
     for name, delta in changes:
         if shapes.get(name) != delta.shape:
             raise mismatch(folder, f"{name} of shape {tuple(delta.shape)}")
@@ -69,16 +72,18 @@ def apply(lm: LanguageModel, variant: Variant, undo: ExitStack | None) -> None:
         raise UnlearnError(f"{variant.name} diverged in training, so it has no weights.")
     if variant.scale == 0:
         return
-    changed = []
+    changed, folder = [], variant.edit.folder
     is_bf16 = precision.has_bf16_weights(lm.network)
-    for name, delta in _deltas(lm.network, variant.edit.folder):
-        weight = lm.network.get_parameter(name)
-        layer = lm.network.get_submodule(name.rpartition(".")[0])
+    factors = dict(lora_factors(lm.network, folder)) if is_bf16 and _is_adapter(folder) else {}
+    for name, delta in _deltas(lm.network, folder):
+        layer_name = name.rpartition(".")[0]
+        weight, layer = lm.network.get_parameter(name), lm.network.get_submodule(layer_name)
         delta = delta.to(weight.device)
         edited = weight.data.float().add(delta, alpha=variant.scale)
         changed.append((edited != weight.data).any().to(lm.device))
+        change = factors.get(layer_name, delta)
         if is_bf16 and precision.add_exactly(
-            layer, weight, variant.scale * delta, ExitStack() if undo is None else undo
+            layer, weight, change, variant.scale, undo or ExitStack()
         ):
             continue
         if undo is not None:

@@ -88,14 +88,14 @@ def load_files(
     free_memory()
     # cuDNN's attention builds a new graph for each shape, and ours hardly ever repeat.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    half = precision.resolved(params.compute) == precision.BF16_WEIGHTS
+    half = precision.resolved(files.compute) == precision.BF16_WEIGHTS
     dtype = files.config.dtype if half and files.is_stored_in_half else torch.float32
     network = read_network(files, dtype, memory.device_map(files, stage))
     if any(weight.is_meta for weight in network.parameters()):
         raise UnlearnError(f"{source.name} does not fit on these GPUs. Use more of them.")
     if half:
         precision.to_bf16_weights(network)
-    return assemble(network, encoder, source, params.compute)
+    return assemble(network, encoder, source, files.compute)
 
 
 def load_demonstration_model(params: Params) -> LanguageModel:

@@ -62,7 +62,7 @@ def memory_warnings(estimate: pd.DataFrame) -> list[str]:
 def needs(files: ModelFiles) -> dict[str, float]:
     """The bytes that each stage needs on its device, with the smallest batches that run well."""
     params = files.params
-    network, compute, processes = files.empty_network, params.compute, params.num_processes
+    network, compute, processes = files.empty_network, files.compute, params.num_processes
     config, device = network.config.get_text_config(), placement.device_for(compute)
     layers, half = config.num_hidden_layers, resolved(compute) == BF16_WEIGHTS
     exact = 4 * sum(weight.numel() for weight in network.parameters())
@@ -70,13 +70,13 @@ def needs(files: ModelFiles) -> dict[str, float]:
     matrices = exact / 2 - 2 * sum(weight.numel() for weight in ends) if half else 0  # in bf16
     reduced = exact - matrices
     weights = reduced if files.is_stored_in_half else exact
-    # The copy of the base weights that an edit is measured against stays in main memory.
+    # The weights that an edit replaces wait in main memory until it is undone.
     original = 0 if device == "cuda" else exact
     tokens = compute.batch_tokens or TREE_NODES
     token = _training_bytes(config, compute, half)
     float32_token = _training_bytes(config, compute, half=False)
     needed = {
-        "pcgu": 3 * reduced + 2 * matrices + original + tokens * token,
+        "pcgu": 3 * reduced + 2 * matrices + tokens * token,
         "task_vectors": weights + tokens * token,
         "dpo": weights + token * params.dpo.batch_size * params.dpo.max_length,
         "evaluation": weights + (matrices or original) + _page_bytes(config, params, device),
@@ -84,9 +84,9 @@ def needs(files: ModelFiles) -> dict[str, float]:
     if processes > 1:
         gathered = 3 * (exact / layers + 4 * config.vocab_size * config.hidden_size)
         batch = float32_token * default_batch_tokens(compute)
-        needed["pcgu"] = (3 * exact + original) / processes + gathered + batch
+        needed["pcgu"] = 3 * exact / processes + gathered + batch
     if params.task_vectors.tuning == "full":
-        needed["task_vectors"] = 4 * exact + original + tokens * float32_token
+        needed["task_vectors"] = 4 * exact + tokens * float32_token
     if "tv-calibrated" in params.methods:
         inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
         # For each edited layer: two anchors' curvatures, and the changes being combined.

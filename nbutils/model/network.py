@@ -18,7 +18,8 @@ from nbutils.errors import UnlearnError
 from nbutils.model import hub
 from nbutils.model.adapters import merge_adapters, text_model
 from nbutils.model.checkpoint import Checkpoint, locate
-from nbutils.params import Params
+from nbutils.model.precision import suited_to
+from nbutils.params import Compute, Params
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class ModelFiles:
     @cached_property
     def config(self) -> Any:
         return _config_of(self.checkpoint, self.params)
+
+    @cached_property
+    def compute(self) -> Compute:
+        """The parameters' `compute`, with a precision that suits this model."""
+        return suited_to(self.params.compute, self.checkpoint)
 
     @cached_property
     def empty_network(self) -> Any:

@@ -40,6 +40,11 @@ def is_fast_at_bf16(device: str) -> bool:
     return device == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
 
 
+def multiplies_in_bf16(compute: Compute) -> bool:
+    """Whether the device is a CPU with AVX-512's bf16 instructions."""
+    return device_for(compute) == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def check_machine(params: Params, stages: Container[str] = ("dpo",)) -> None:
     """Warn or raise, before any work, if this PyTorch or these stages cannot use the GPU."""
     if params.compute.device not in ("auto", "cuda"):

@@ -3,9 +3,9 @@
 Embeddings, norms, biases and the output layer stay float32, and so does the residual stream.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial, update_wrapper
+from functools import partial, reduce, update_wrapper
 from typing import Any
 
 import torch
@@ -14,12 +14,16 @@ from torch.overrides import TorchFunctionMode
 from transformers import Cache
 from transformers.pytorch_utils import Conv1D
 
+from nbutils.files import read_json
 from nbutils.model import placement
+from nbutils.model.adapters import LowRank
+from nbutils.model.checkpoint import Checkpoint
 from nbutils.params import Compute, Params
 
 BF16_WEIGHTS = "bf16-weights"
 _HALF = (torch.bfloat16, torch.float16)
 _LINEAR = (torch.nn.Linear, Conv1D)
+_LARGE_BYTES = 1e9  # of weights. In a smaller model, much of the time goes to other work.
 
 
 def resolved(compute: Compute) -> str:
@@ -27,6 +31,22 @@ def resolved(compute: Compute) -> str:
     if compute.precision != "auto":
         return compute.precision
     return BF16_WEIGHTS if placement.is_fast_at_bf16(placement.device_for(compute)) else "float32"
+
+
+def suited_to(compute: Compute, source: Checkpoint) -> Compute:
+    """Return `compute`, with `auto` set to bf16 weights if this model gains by them on this CPU.
+
+    AVX-512 BF16 doubles the speed of large products alone. A model that is published in bf16 bears
+    it, since not one of its weights is rounded.
+    """
+    if not placement.multiplies_in_bf16(compute) or compute.precision != "auto" or source.base:
+        return compute
+    config = read_json(source.folder / "config.json")
+    is_in_bf16 = "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))
+    is_large = sum(path.stat().st_size for path in source.weight_files) >= _LARGE_BYTES
+    if is_in_bf16 and is_large:
+        return compute.model_copy(update={"precision": BF16_WEIGHTS})
+    return compute
 
 
 def with_float32_weights(params: Params) -> Params:
@@ -65,8 +85,10 @@ def to_bf16_weights(network: Any) -> None:
     head.forward = _with_autocast(head.forward, network.device.type, False)
 
 
-def add_exactly(layer: Any, weight: Tensor, change: Tensor, undo: ExitStack) -> bool:
-    """Return whether this layer of a bf16 network now computes with `weight + change`.
+def add_exactly(
+    layer: Any, weight: Tensor, change: Tensor | LowRank, scale: float, undo: ExitStack
+) -> bool:
+    """Return whether this layer of a bf16 network now computes with `weight + scale * change`.
 
     If False, the weight is now float32, and the caller must add the change to it. Either way, the
     layer's precision and `forward` are restored when `undo` closes.
@@ -76,7 +98,13 @@ def add_exactly(layer: Any, weight: Tensor, change: Tensor, undo: ExitStack) -> 
         return False
     undo.callback(setattr, layer, "forward", layer.forward)
     if weight.dtype == torch.bfloat16 and type(layer) in _LINEAR:
-        layer.forward = _Unmerged(layer, change + getattr(layer.forward, "remainder", 0))
+        earlier = layer.forward.remainder() if isinstance(layer.forward, _Unmerged) else None
+        if isinstance(change, LowRank):
+            factors = change.down.T, change.up.T * (change.scale * scale)
+            layer.forward = _Unmerged(layer, earlier, factors)
+        else:
+            dense = scale * change
+            layer.forward = _Unmerged(layer, dense if earlier is None else dense + earlier)
         return True
     for each in layer.parameters(recurse=False):
         undo.callback(setattr, each, "data", each.data)
@@ -96,7 +124,7 @@ def float32_weights(network: Any) -> dict[str, Tensor]:
             if weight.dtype in _HALF and not hasattr(weight, "in_float32"):
                 weight.in_float32 = weight.data.float()
                 if isinstance(layer.forward, _Unmerged):
-                    weight.in_float32 += vars(layer).pop("forward").remainder
+                    weight.in_float32 += vars(layer).pop("forward").remainder()
     return {name: getattr(w, "in_float32", w) for name, w in network.named_parameters()}
 
 
@@ -134,18 +162,34 @@ class InFloat32(TorchFunctionMode):
 
 
 class _Unmerged:
-    """A linear layer's `forward`, with a second matrix for what its bf16 weight cannot hold."""
+    """A linear layer's `forward`, with further matrices for what its bf16 weight cannot hold.
 
-    def __init__(self, layer: Any, remainder: Tensor) -> None:
-        self.layer, self.remainder = layer, remainder.bfloat16()
+    A `dense` one doubles the layer's work. An adapter's two thin `factors` add next to nothing.
+    """
+
+    def __init__(self, layer: Any, dense: Tensor | None, factors: Sequence[Tensor] = ()) -> None:
+        self._layer = layer
+        terms = [] if dense is None else [[self._turned(dense)]]
+        if factors:
+            terms.append(list(factors))
+        # The inputs go through each term's matrices in turn.
+        self._terms = [[matrix.to(layer.weight) for matrix in term] for term in terms]
+
+    def remainder(self) -> Tensor:
+        """Return all that is added to the weight, as one matrix."""
+        products = [reduce(torch.matmul, term) for term in self._terms]
+        return self._turned(reduce(torch.add, products))
+
+    def _turned(self, matrix: Tensor) -> Tensor:
+        """Turn a matrix from the way the layer stores it to inputs by outputs, or back."""
+        return matrix if isinstance(self._layer, Conv1D) else matrix.T
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        weight, remainder, bias = self.layer.weight, self.remainder, self.layer.bias
-        if not isinstance(self.layer, Conv1D):
-            weight, remainder = weight.T, remainder.T
+        weight, bias = self._turned(self._layer.weight), self._layer.bias
         rows = inputs.flatten(0, -2).to(weight)
+        small = reduce(torch.add, [reduce(torch.matmul, term, rows) for term in self._terms])
         # addmm rounds once. Added to a rounded product, the small one would vanish.
-        outputs = torch.addmm(rows @ remainder, rows, weight).unflatten(0, inputs.shape[:-1])
+        outputs = torch.addmm(small, rows, weight).unflatten(0, inputs.shape[:-1])
         return outputs if bias is None else outputs + bias
 
 

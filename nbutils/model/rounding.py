@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from nbutils.model.loading import LanguageModel
-from nbutils.model.placement import device_for
+from nbutils.model.placement import multiplies_in_bf16
 from nbutils.model.precision import resolved
 from nbutils.model.targets import adaptable_layers
 from nbutils.model.tokens import Request
@@ -23,7 +23,7 @@ def is_faster(compute: Compute) -> bool:
     """Whether the precision is ours to choose, and this is a CPU that is fast at bf16."""
     if compute.precision != "auto" or resolved(compute) != "float32":
         return False
-    return device_for(compute) == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return multiplies_in_bf16(compute)
 
 
 @contextmanager

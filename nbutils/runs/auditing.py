@@ -26,7 +26,6 @@ from nbutils.evaluation.metrics import (
 from nbutils.evaluation.pooling import with_pooled
 from nbutils.evaluation.split import Split
 from nbutils.files import digest, file_sha256
-from nbutils.model.precision import resolved
 from nbutils.model.variants import Variant
 from nbutils.params import flatten
 from nbutils.records import OTHER, POOLED, Comparison
@@ -60,6 +59,9 @@ def audit(subjects: Mapping[str, Subject], request: AuditRequest) -> dict[str, A
         names = request.for_audit(compares, request.is_default and base.is_chat_model)
     plan = Plan.read(request, names)
     models = {variant: subject.record() for variant, subject in subjects.items()}
+    if len({subject.precision() for subject in subjects.values()} - {""}) > 1:
+        for subject in subjects.values():  # else rounding would count as a difference
+            subject.use_float32()
     plan = plan.sampled(None if served else base.encoder, request.named)
     command = "comparison" if compares else "audit"
     warn_of_unused(base.changes, command, [], [b.name for b in plan.benchmarks])
@@ -152,7 +154,7 @@ def _settings(subjects: Mapping[str, Subject], request: AuditRequest, plan: Plan
             given[name] = Path(str(value)).name if name.startswith("own_data.") else str(value)
     if OTHER in subjects:
         given["other_revision"] = subjects[OTHER].params.revision or ""
-    given["compute.precision"] = resolved(plan.params.compute)
+    given["compute.precision"] = subjects["base"].precision()
     for name, table in plan.tables.items():
         if source_of(plan.params, table) == "own":
             for path in table.files:

@@ -142,16 +142,17 @@ def _notes_on_items(
 def _store(
     run: Run, tables: Mapping[str, Table], data: DataRecord, sources: dict[str, Source]
 ) -> None:
-    from nbutils.model.precision import resolved  # PyTorch is slow to import
+    from nbutils.model.precision import resolved, suited_to  # PyTorch is slow to import
 
     params, biased = run.params, run.params.task_vectors.biased_model
-    model = locate(params.model, params.revision).describe()
+    source = locate(params.model, params.revision)
+    model = source.describe()
     digests = {"model": digest([model["fingerprint"], biased and locate(biased).fingerprint])}
     digests["provenance"] = digest(data)
     digests.update(_code_digests(params))
     data["sources"] = sources  # after the digest, which earlier releases took without them
     if params.compute.precision == "auto":
-        precision = resolved(params.compute)
+        precision = resolved(suited_to(params.compute, source))
         if precision != "float32":
             digests["precision"] = precision
     lines = {name: as_lines(table.rows) for name, table in tables.items()}

@@ -21,9 +21,9 @@ def base_model(run: StageFolder) -> Checkpoint:
 
 def how_it_computes(params: Params, source: Checkpoint) -> list[Any]:
     """Return the settings that change what the same weights make of the same text."""
-    from nbutils.model.precision import resolved  # PyTorch is slow to import
+    from nbutils.model.precision import resolved, suited_to  # PyTorch is slow to import
 
-    return [how_it_reads(params, source), resolved(params.compute)]
+    return [how_it_reads(params, source), resolved(suited_to(params.compute, source))]
 
 
 def as_lines(rows: pd.DataFrame) -> str:

@@ -62,7 +62,10 @@ class ScoreStore:
     """A run's scores. It loads the model, and applies an edit, only if something is missing."""
 
     def __init__(self, run: StageFolder) -> None:
+        from nbutils.model import precision, rounding
+
         source = base_model(run)
+        self._may_round = rounding.is_faster(precision.suited_to(run.params.compute, source))
         self.run, self._model = run, [source.fingerprint, *how_it_computes(run.params, source)]
 
     @cached_property
@@ -72,9 +75,7 @@ class ScoreStore:
 
         lm = load_model(self.run.params)
         # Before any edit, so that all variants are scored alike.
-        self._bears_rounding = rounding.is_faster(
-            self.run.params.compute
-        ) and rounding.bears_rounding(lm)
+        self._bears_rounding = self._may_round and rounding.bears_rounding(lm)
         return lm
 
     def measure(
@@ -84,9 +85,7 @@ class ScoreStore:
 
         If `rough`, they are made in bf16 where that is faster and the model bears it.
         """
-        from nbutils.model import rounding
-
-        if rough and rounding.is_faster(self.run.params.compute):
+        if rough and self._may_round:
             wanted = {name: self._rough(one) for name, one in wanted.items()}
         # The record differs whenever an edit is trained anew, even under the same name.
         edit = variant.edit and [file_sha256(variant.edit.folder / "edit.json"), variant.scale]

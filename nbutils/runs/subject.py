@@ -12,7 +12,7 @@ from nbutils.errors import UnlearnError
 from nbutils.files import resolve_path
 from nbutils.model.loading import LanguageModel, borrowed, load_files
 from nbutils.model.network import ModelFiles
-from nbutils.model.precision import resolved
+from nbutils.model.precision import resolved, with_float32_weights
 from nbutils.model.served import ServedModel
 from nbutils.model.tokens import Encoder, encoder_of
 from nbutils.presets import load_params, plain_values
@@ -72,7 +72,14 @@ class Subject:
 
     def key(self) -> list[Any]:
         """Return what stands for the model in the cache of scores; nothing, if it is not cached."""
-        return [self.record()["fingerprint"], self.encoder.reading(), resolved(self.params.compute)]
+        return [self.record()["fingerprint"], self.encoder.reading(), self.precision()]
+
+    def precision(self) -> str:
+        """Return what `compute.precision` comes to here, or "" if the model brings its own."""
+        return resolved(self._files.compute)
+
+    def use_float32(self) -> None:
+        self._files = ModelFiles(with_float32_weights(self.params))
 
     def lm(self) -> LanguageModel:
         self._lm = self._lm or load_files(self._files, self.encoder)
@@ -110,6 +117,9 @@ class LentSubject(Subject):
     def key(self) -> list[Any]:
         return []
 
+    def precision(self) -> str:
+        return ""
+
     @contextmanager
     def opened(self) -> Iterator[None]:
         with super().opened(), borrowed(self._model, self._tokenizer, self.params) as self._lm:
@@ -134,6 +144,9 @@ class ServedSubject(Subject):
 
     def key(self) -> list[Any]:
         return []
+
+    def precision(self) -> str:
+        return ""
 
     def lm(self) -> Any:
         return self.served
