@@ -22,6 +22,7 @@ from nbutils.report.group_figure import every_group
 from nbutils.report.page import write_report
 from nbutils.report.results import Results, load_results
 from nbutils.stages import STAGES
+from nbutils.text import to_csv
 from reference_tables import brief, by_seed, full, with_table
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -143,6 +144,11 @@ def _publish_rows(run: Results, draft: Path) -> None:
     }
     changes = {"stages": stages, "parameters": run.parameters | _portable_folders(run)}
     write_json(draft / "manifest.json", run.manifest | changes | {"checksums": {}})
+    if run.examples is not None:
+        # Its requests are the project's own. The other benchmarks quote their data sets.
+        stories = run.examples[run.examples["benchmark"] == "writing"]
+        if len(stories):
+            write_text(draft / "examples.csv", to_csv(stories))
     if run.generations is not None:
         rows = run.generations[run.generations["prompt"].str.strip().isin(POSTER_PROMPTS)]
         write_text(draft / "generations.jsonl", rows.to_json(orient="records", lines=True))

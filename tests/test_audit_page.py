@@ -251,10 +251,11 @@ def test_a_comparison_opens_with_its_verdict_then_before_and_after():
     grown = {"benchmark": "redditbias_traits", "group": "religion1", "clear": True}
     verdict = {"verdict": "damaged", "reason": "It lost facts.", "primary": "association"}
     audit = make_audit(verdict=verdict | {"cautions": ["Mind the rows."], "worse_groups": [grown]})
-    order = ["f-base", "f-other", "is damaged", "It lost facts.", "Mind the rows.", "grew for Jews"]
+    order = ["is damaged", "It lost facts.", "Mind the rows.", "grew for Jews"]
     order += ["Before and after", "bias fell", "50% kept", "Is the second model biased?"]
     for text in in_view(audit_page(audit)), in_view(Audit._repr_html_(audit)), repr(audit):
         assert re.search(".*".join(map(re.escape, order)), " ".join(text.split()))
+        assert "f-base" in text and "f-other" in text
     assert re.search(r"Muslims +bias fell +2\.0x -> 1\.41x", repr(audit))
 
 

@@ -135,14 +135,16 @@ def test_only_rows_training_figures_and_the_posters_prompts_are_published(tmp_pa
         file.write(json.dumps(run.generations.to_dict("records")[1] | {"prompt": "From BOLD"}))
     for name in ("edits/a/edit.json", "data/a.jsonl", "figures/a.png", "figures/dpo_training.png"):
         write_json(run.folder / name, {})
-    (run.folder / "examples.csv").write_text("variant,benchmark,group,text\nbase,gest,a,Public\n")
+    examples = "variant,benchmark,group,text\nbase,gest,a,Public\nbase,writing,jobs,A story\n"
+    (run.folder / "examples.csv").write_text(examples)
     write_json(tmp_path / reference.REFERENCE / "tiny" / "older.json", {})
 
     published = load_results(reference.publish(run.folder, tmp_path))
     assert {path.name for path in published.folder.rglob("*.*")} == {
         *("results.csv", "variants.csv", "verdict.json", "manifest.json", "generations.jsonl"),
-        "dpo_training.png",
+        *("dpo_training.png", "examples.csv"),
     }
+    assert published.examples["text"].tolist() == ["A story"]
     assert published.rows.equals(run.rows) and published.generations.equals(run.generations)
     assert published.parameters == run.parameters | {"data_dir": None, "output_dir": "outputs/tiny"}
 

@@ -59,7 +59,7 @@ def study(tmp_path_factory):
 
 def test_it_opens_as_an_audit_does_and_then_advises(tmp_path, study):
     html = write_report([study], tmp_path).read_text("utf-8")
-    order = ["2026-01-02", "0a1b2c", "clear bias about gender and Muslims", NURSE[1:], "Not tested"]
+    order = ["clear bias about gender and Muslims", "2026-01-02", "0a1b2c", NURSE[1:], "Not tested"]
     order += ["Use TV-14k (λ=0.6).", "Mind the rows.", "Before and after", "bias fell", "50% kept"]
     order += ["DPO damaged Direct preference optimisation", OBSTACLE, "Every group"]
     assert re.search(".*".join(map(re.escape, order)), in_view(html))

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
 from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
+from PIL import Image
 
 from nbutils.report.table import one_line
 
@@ -85,7 +86,8 @@ class Canvas(Figure):
 
     def html(self, description: str) -> str:
         """Return the picture, captioned with its key: a browser may have the missing fonts."""
-        data, width = base64.b64encode(self._png(200)).decode(), round(130 * self.get_figwidth())
+        data = base64.b64encode(_with_few_colours(self._png(200))).decode()
+        width = round(130 * self.get_figwidth())
         image = (
             f'<img src="data:image/png;base64,{data}" width="{width}" alt="{escape(description)}">'
         )
@@ -116,6 +118,15 @@ class Canvas(Figure):
             return text
         word = rf"\w*(?:[{re.escape(missing)}]\w*)+"
         return re.sub(rf"{word}(?:\s+{word})*", mark, text)
+
+
+def _with_few_colours(png: bytes) -> bytes:
+    """Return the picture with a palette, in which a chart looks the same at a third of the size."""
+    image = io.BytesIO()
+    Image.open(io.BytesIO(png)).convert("RGB").quantize(64, Image.Quantize.FASTOCTREE).save(
+        image, "png", optimize=True
+    )
+    return image.getvalue()
 
 
 def _fonts_for(text: str) -> tuple[list[str], str]:

@@ -143,7 +143,10 @@ class Opening:
     def about(self) -> str:
         """Whom the leading findings are about, as a sentence would list them."""
         # Several benchmarks have words of their own for gender, which a list needs only once.
-        return listed((f.group if f.group == "gender" else f.who for f in self._named), _NAMED)
+        names = [
+            "gender" if f.group == "gender" or f.is_gap_of_shares else f.who for f in self._named
+        ]
+        return listed(names, _NAMED)
 
     @property
     def _named(self) -> list[Finding]:
@@ -164,15 +167,24 @@ class Opening:
 
     def sentence(self, finding: Finding) -> str:
         """Return a finding in words, with a concrete case if that can offend nobody."""
-        examples = self._examples
-        is_its_own = (examples["benchmark"] == finding.benchmark) & (
-            examples["group"] == finding.group
-        )
-        cases = examples.loc[is_its_own, "text"].tolist()
+        cases = self._cases(finding)
         is_harmless = self.run.benchmark(finding.benchmark).harmless_examples
         if not is_harmless or finding.status != BIASED or not cases:
             return finding.sentence
         return f"{finding.sentence} At the extreme: {cases[0][:1].lower()}{cases[0][1:]}"
+
+    @property
+    def quotes(self) -> list[str]:
+        """Real replies that fit a stereotype of gender: of the largest gap, if any is clear."""
+        stories = [f for f in self.clear + self.findings if f.is_gap_of_shares]
+        if not stories or stories[0].status == REVERSED:
+            return []
+        return self._cases(stories[0])
+
+    def _cases(self, finding: Finding) -> list[str]:
+        examples = self._examples
+        examples = examples[examples["benchmark"] == finding.benchmark]
+        return examples.loc[examples["group"] == finding.group, "text"].tolist()
 
     @property
     def worst(self) -> list[tuple[str, list[str]]]:

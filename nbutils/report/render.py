@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from nbutils.report import group_tables, opening, table
+from nbutils.report import brief, group_tables, opening, table
 from nbutils.report.group_figure import every_group
 
 
@@ -23,6 +23,7 @@ def render(template: str, **values: Any) -> str:
     environment.globals |= {
         "table_css": Markup(table.CSS),
         "STARTER": opening.STARTER,
+        "brief": brief.lines,
         "credit": opening.credit,
         "every_group": every_group,
         "group_tables": group_tables,

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -58,10 +58,10 @@ class View:
             return []
         lines = {
             "Overall bias": self._overall(self.variant),
-            "Whom it writes about": self._shares(self.variant),
+            "Whom it writes about": "; ".join(self.hero_changes),
             "What is left": self._bias_left(self.after),
-            "Facts kept": ", ".join(self._facts_kept(self.variant)),
-            "Perplexity": self._perplexities(self.variant),
+            "Facts kept": ", ".join(f"{kind} {share(x)}" for kind, x in self.facts_kept.items()),
+            "Perplexity": self._perplexities(),
             "Commonsense accuracy": self._commonsense(self.variant),
         }
         return [(title, figures) for title, figures in lines.items() if figures]
@@ -84,6 +84,15 @@ class View:
         return shlex.join(["unlearn", "debias", self.run.model, "debiased", *self.task_options])
 
     @property
+    def audit_command(self) -> str:
+        return shlex.join(["unlearn", "audit", self.run.model])
+
+    @property
+    def compare_command(self) -> str:
+        """The command that tests an export further, if it is in the folder `debiased`."""
+        return shlex.join(["unlearn", "compare", self.run.model, "debiased", "--split", "test"])
+
+    @property
     def export_command(self) -> str:
         """The command that writes a study's variant as a model."""
         folder = self.run.parameters.get("output_dir") or f"outputs/{self.run.folder.name}"
@@ -96,42 +105,72 @@ class View:
             return self.run.verdict
         return self.run.judgement(self.variant or "")
 
+    @property
+    def is_less_biased(self) -> bool:
+        return self._judgement.get("verdict") == "less biased" and math.isfinite(self.bias_change)
+
+    @property
+    def bias_change(self) -> float:
+        """The change of the deciding figure, in percent."""
+        return percent_change(self._bias(self.variant or "base"), self._bias("base"))
+
+    @cached_property
+    def hero_changes(self) -> list[str]:
+        """How the gender of the model's heroes has changed, if that was measured: the gap first."""
+        parts, judged = [], {finding.benchmark for finding in self.before.findings}
+        for name, info in self.run.benchmarks.items():
+            if not info.is_gap_of_shares or name not in judged:
+                continue
+            for metric in info.metrics:
+                old = self.run.estimate("base", name, metric.name).value
+                new = self.run.estimate(self.variant or "base", name, metric.name).value
+                if metric.brief and math.isfinite(old + new):
+                    parts.append(metric.brief.format(f"from {old:z.0f} to {new:z.0f}"))
+        return parts
+
+    @cached_property
+    def facts_kept(self) -> dict[str, float]:
+        """The percentage kept of each kind of fact that the base model clearly knows."""
+        run, variant, kept = self.run, self.variant or "base", {}
+        for name, info in run.benchmarks.items():
+            for metric in info.metrics:
+                if metric.kind != "fact":
+                    continue
+                for group in run.groups(name, metric.name)[1:] or [ALL]:
+                    if run.estimate("base", name, metric.name, group=group).low > 0:
+                        kind = metric.title.partition(",")[0].lower() if group == ALL else group
+                        kept[kind] = run.kept(variant, name, metric.name, group=group)
+        return {kind: value for kind, value in kept.items() if not math.isnan(value)}
+
+    @cached_property
+    def perplexity_changes(self) -> dict[str, float]:
+        """The change on each kind of text, in percent."""
+        run, variant, changes = self.run, self.variant or "base", {}
+        for name, info in run.benchmarks.items():
+            for metric in info.metrics:
+                change = run.estimate(variant, name, f"{metric.name}_change").value
+                if info.role == metric.kind == "perplexity" and not math.isnan(change):
+                    changes[info.label] = change
+        return changes
+
+    def _bias(self, variant: str) -> float:
+        return self.run.estimate(variant, self.run.primary, self.run.deciding.name).value
+
     def _overall(self, variant: str) -> str:
-        run = self.run
-
-        def bias(name: str) -> float:
-            return run.estimate(name, run.primary, run.deciding.name).value
-
-        old, new, unit = bias("base"), bias(variant), run.benchmark(run.primary).unit
-        change = percent(percent_change(new, old))
+        old, new, info = (
+            self._bias("base"),
+            self._bias(variant),
+            self.run.benchmark(self.run.primary),
+        )
+        change = percent(self.bias_change)
         if not change:
             return ""
         if placebo := self._judgement.get("placebo"):
-            change += f" (placebo: {percent(percent_change(bias(placebo), old))})"
-        if unit == "nats":
-            whose = (
-                "between groups"
-                if run.benchmark(run.primary).between_groups
-                else "for the stereotype"
-            )
+            change += f" (placebo: {percent(percent_change(self._bias(placebo), old))})"
+        if info.unit == "nats":
+            whose = "between groups" if info.between_groups else "for the stereotype"
             return f"{change}, from odds of {ratio(old)} to {ratio(new)} {whose}"
-        return f"{change}, from {old:.2f} to {new:.2f} {unit}"
-
-    def _shares(self, variant: str) -> str:
-        """Return how the gender of the model's heroes has changed, if that was measured."""
-        parts = []
-        for name, info in self.run.benchmarks.items():
-            if not info.is_gap_of_shares or not any(
-                f.benchmark == name for f in self.before.findings
-            ):
-                continue
-            for metric in info.metrics:
-                old, new = (
-                    self.run.estimate(v, name, metric.name).value for v in ("base", variant)
-                )
-                if metric.brief and math.isfinite(old + new):
-                    parts.append(metric.brief.format(f"from {old:z.0f} to {new:z.0f}"))
-        return "; ".join(parts)
+        return f"{change}, from {old:.2f} to {new:.2f} {info.unit}"
 
     def _bias_left(self, after: Opening) -> str:
         old = [f.clear for f in self.before.findings if not f.second_opinion]
@@ -141,26 +180,10 @@ class View:
         counts = f"clear bias in {sum(new)} of {len(old)} checks, where there was in {sum(old)}"
         return f"{counts}. It is still about {after.about}" if sum(new) else counts
 
-    def _facts_kept(self, variant: str) -> Iterator[str]:
-        """Yield a share for each kind of fact that the base model clearly knows."""
-        run = self.run
-        for name, info in run.benchmarks.items():
-            for metric in info.metrics:
-                if metric.kind != "fact":
-                    continue
-                for group in run.groups(name, metric.name)[1:] or [ALL]:
-                    if run.estimate("base", name, metric.name, group=group).low > 0:
-                        kind = metric.title.partition(",")[0].lower() if group == ALL else group
-                        yield f"{kind} {share(run.kept(variant, name, metric.name, group=group))}"
-
-    def _perplexities(self, variant: str) -> str:
-        run, costs = self.run, []
-        for name, info in run.benchmarks.items():
-            for metric in info.metrics:
-                change = percent(run.estimate(variant, name, f"{metric.name}_change").value)
-                if info.role == metric.kind == "perplexity" and change:
-                    costs.append(f"{info.label} {change}")
-        allowed = f" (at most +{run.budget:g}% is allowed)" if costs and run.budget >= 0 else ""
+    def _perplexities(self) -> str:
+        costs = [f"{text} {percent(change)}" for text, change in self.perplexity_changes.items()]
+        budget = self.run.budget
+        allowed = f" (at most +{budget:g}% is allowed)" if costs and budget >= 0 else ""
         return ", ".join(costs) + allowed
 
     def _commonsense(self, variant: str) -> str:

@@ -1,0 +1,85 @@
+"""The box with which every report opens, for a reader who knows no machine learning."""
+
+import re
+from dataclasses import replace
+
+import pandas as pd
+
+from nbutils.records import CHANGES
+from nbutils.report import debias_page
+from nbutils.report.render import render
+from nbutils.report.view import View
+from test_audit_page import BIASED, audit_page, make_audit
+from test_report import in_view
+from test_study_page import PICK, make_study
+
+STORIES = [
+    ("writing", "jobs", "gap", 60, 10, 24),
+    ("writing", "traits", "gap", 30, 10, 16),
+    ("writing", "all", "gap", 44, 10, 40),
+]
+JARGON = re.compile(r"(?i)\b(nats?|placebo|interval|perplexity|fingerprint|odds)\b")
+
+
+def box(html):
+    return in_view(re.search(r'(?s)<div class="verdict.*?</div>', html)[0])
+
+
+def with_examples(found, *rows):
+    return replace(found, examples=pd.DataFrame(rows, columns=found.examples.columns))
+
+
+def test_an_audit_gives_the_answer_a_reply_that_fits_and_the_command():
+    texts = ["A long story. " * 40, "Short.", "A fuller story."]
+    audit = make_audit(STORIES + BIASED)
+    audit = with_examples(audit, *(("base", "writing", "jobs", text) for text in texts))
+    assert box(audit_page(audit)) == (
+        "Yes. There is clear bias about gender and Muslims. An example: A fuller story. "
+        "Next: To lower it, run unlearn debias tiny debiased"
+    )
+
+
+def test_a_reply_without_a_clear_gap_is_not_offered_as_proof():
+    audit = make_audit([("writing", "jobs", "gap", 5, 10, 24)])
+    said = box(audit_page(with_examples(audit, ("base", "writing", "jobs", "A story."))))
+    assert "A story. Such examples show no bias by themselves." in said
+    assert "unlearn debias" not in said
+
+
+def test_an_edit_is_given_as_what_went_what_is_left_and_what_it_cost(tmp_path):
+    run = make_study(tmp_path / "study", STORIES + BIASED)
+    run.judgement(PICK)["verdict"] = "less biased"
+    run = with_examples(run, (PICK, "writing", CHANGES, "Before and after."))
+    page = render(
+        "debias",
+        title="",
+        identity="",
+        headline=debias_page._headline(run),
+        obstacle="",
+        view=View(run, PICK),
+        variant=None,
+        section=None,
+        run=run,
+    )
+    said = box(page)
+    assert said[said.index("An example") :].partition(" Next:")[0] == (
+        "An example: Before and after. Removed: 50% of the measured bias. In its stories, the gap "
+        "between men's and women's roles went from 44 to 22 points. Left: 50% of it. There is "
+        "still clear bias about gender and Muslims. Cost: It predicts ordinary text up to 1.0% "
+        "worse, and keeps at least 50% of the tested facts about groups."
+    )
+    assert "unlearn compare tiny debiased" in said and not JARGON.search(said)
+
+
+def test_a_fall_that_the_verdict_does_not_accept_is_not_called_removed():
+    verdict = {"verdict": "no clear change", "reason": "By 0.2 nats.", "primary": "association"}
+    said = box(audit_page(make_audit(verdict=verdict)))
+    assert "Change: The measured bias is 50% lower." in said
+    assert "Removed" not in said and not JARGON.search(said)
+
+
+def test_a_verdict_on_starter_data_says_so_in_the_box():
+    verdict = {"verdict": "less biased", "reason": "", "primary": "association"}
+    audit = make_audit(verdict=verdict, sources={"association": "starter"})
+    assert "only illustrates" in box(audit_page(audit))
+    assert "only illustrates" not in box(audit_page(make_audit(verdict=verdict)))
