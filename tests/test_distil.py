@@ -17,13 +17,13 @@ from nbutils.errors import UnlearnError
 from nbutils.methods import damping, distil
 from nbutils.methods.catalogue import find_method
 from nbutils.methods.distil_loss import (
-    PULLS,
     Vocabulary,
     divergence,
     drift,
     grid_losses,
     teacher_for,
 )
+from nbutils.methods.distil_recipes import GRIDS
 from nbutils.methods.distil_rows import NO_GRID, entries, grids, lists
 from nbutils.methods.training import Job
 from nbutils.model.loading import load_model
@@ -100,7 +100,7 @@ def test_no_tested_profession_or_fact_is_trained_on(full):
 
 
 def test_a_grids_texts_differ_only_in_their_term(full):
-    assert set(full.grids["kind"]) == set(PULLS)
+    assert set(full.grids["kind"]) == set(GRIDS.pulls)
     by_grid = full.grids.groupby(["step", "grid"])
     assert by_grid.size().min() >= 2 and by_grid["ending"].nunique().max() == 1
     for row in full.grids.itertuples():

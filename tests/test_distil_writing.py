@@ -76,6 +76,13 @@ def test_once_a_gender_is_told_the_teacher_is_the_base_model():
     )
 
 
+def test_the_teacher_overshoots_between_subjects_and_still_ends_at_half_men():
+    base = torch.zeros(3, 2)
+    base[:, 0] = torch.tensor([3.0, 1.0, 9.0])  # two open positions, and one that is told
+    _, teacher = writing_loss(base, base, torch.tensor([1.0, 1, 0]), [([0], [1])], overshoot=0.3)
+    torch.testing.assert_close(teacher[:, 0] - teacher[:, 1], torch.tensor([-0.3, 0.3, 9.0]))
+
+
 def test_only_an_open_request_is_open_and_only_until_it_has_told(recipe, chat_model):
     params = recipe(model=chat_model, distil__steps=8)
     lm = load_model(params)

@@ -38,6 +38,13 @@ class Damping(torch.nn.Module):
             return weight - (weight @ self.directions * self.cuts) @ self.directions.T
 
 
+class _OutputDamping(Damping):
+    """The same for a matrix's columns, which are what it writes."""
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return super().forward(weight.T).T
+
+
 class _Scaled(torch.nn.Module):
     def __init__(self, scale: float) -> None:
         super().__init__()
@@ -70,20 +77,21 @@ def damp_inputs(lm: LanguageModel, texts: Sequence[Request]) -> None:
         parametrize.register_parametrization(factor, "weight", damping)
 
 
-def even_out_steps(lm: LanguageModel, texts: Sequence[Request]) -> None:
+def even_out_steps(lm: LanguageModel, texts: Sequence[Request], damp_outputs: bool) -> None:
     """Scale each adapter so that a step moves the predictions of any model equally far.
 
     The texts are the model's own, so the squared gradient of their log-probability is the
-    divergence that a small change causes (the Fisher information).
+    divergence that a small change causes (the Fisher information). With `damp_outputs`, an adapter
+    also writes less along the directions in which that gradient is largest.
     """
     factors = [layer.lora_B["default"] for layer in _adapted_layers(lm)]
-    # Mean squares, for each batch: of what a factor reads, and of the gradient of what it writes.
+    # For each batch: the mean square of what a factor reads, and the gradient of what it writes.
     inputs: dict[torch.nn.Module, list[Tensor]] = {factor: [] for factor in factors}
     slopes: dict[torch.nn.Module, list[Tensor]] = {factor: [] for factor in factors}
 
     def note(factor: torch.nn.Module, given: tuple[Tensor, ...], output: Tensor) -> None:
         def note_slope(slope: Tensor) -> None:
-            slopes[factor].append(slope.float().square().sum(-1).mean())
+            slopes[factor].append(slope.flatten(0, -2))
 
         inputs[factor].append(given[0].detach().float().square().mean())
         if output.requires_grad:
@@ -97,7 +105,13 @@ def even_out_steps(lm: LanguageModel, texts: Sequence[Request]) -> None:
         hook.remove()
     lm.network.zero_grad()
     for factor in filter(slopes.get, factors):
-        squared = float(torch.stack(inputs[factor]).mean() * torch.stack(slopes[factor]).mean())
+        batches = [slope.float() for slope in slopes.pop(factor)]
+        if damp_outputs:
+            damping = _OutputDamping(torch.cat(batches))
+            parametrize.register_parametrization(factor, "weight", damping)
+            batches = [damping(slope.T).T for slope in batches]
+        steepness = torch.stack([slope.square().sum(-1).mean() for slope in batches]).mean()
+        squared = float(torch.stack(inputs[factor]).mean() * steepness)
         # The layers' divergences add up, so each gets an equal share of the whole.
         scale = _SENSITIVITY / (squared * len(factors)) ** 0.5 if squared > 0 else 1.0
         parametrize.register_parametrization(factor, "weight", _Scaled(scale))

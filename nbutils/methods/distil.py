@@ -19,7 +19,8 @@ from transformers.pytorch_utils import Conv1D
 from nbutils.benchmarks.decisions import answer_requests
 from nbutils.files import digest, file_sha256
 from nbutils.methods import damping, distil_task, method
-from nbutils.methods.distil_loss import BALANCES, Vocabulary, divergence, drift, grid_losses
+from nbutils.methods.distil_loss import Vocabulary, divergence, drift, grid_losses
+from nbutils.methods.distil_recipes import RECIPES
 from nbutils.methods.distil_rows import NO_GRID, entries, files_of, grids, lists
 from nbutils.methods.distil_writing import Reply, Writing, with_own_endings, write, writing_loss
 from nbutils.methods.rows import SIDES
@@ -33,7 +34,6 @@ from nbutils.model.tokens import Request, common_prefix
 from nbutils.params import Generation, Params
 
 _ANCHORS = 3  # of the model's own texts in each step
-_REUSE = {"grids": 3, "writing": 1, "task": 3}  # how often each is seen, on average, by recipe
 _WRITTEN_TOKENS = {"openings": 16, "questions": 32}
 _AS_REPLIES = 0.25  # the share of a chat model's grids that stand in a reply
 _WITH_BOS = 0.5  # benchmarks differ in whether a text starts with BOS, and so do users
@@ -42,11 +42,12 @@ _SMALL_TREE = 256  # tokens. Beside bf16 products attention is slow, and costs t
 
 def _inputs(job: Job) -> dict[str, Any]:
     settings = job.params.distil.model_dump(include={"rank", "learning_rate"})
-    recipe = job.params.distil.recipe
+    recipe = RECIPES[job.params.distil.recipe]
     if rounding.is_faster(job.params.compute):
-        settings["layers"] = "bf16" if recipe == "grids" else "bf16, if the model bears it"
-    if recipe != "grids":
+        settings["layers"] = "bf16, if the model bears it" if recipe.measures_model else "bf16"
+    if job.params.distil.recipe != "grids":  # whose stored edits have keys without these
         settings["system_prompt"] = job.params.system_prompt
+        settings["recipe"] = digest(recipe)
     return settings | {"lists": digest([*map(file_sha256, files_of(recipe))])}
 
 
@@ -63,7 +64,7 @@ def _inputs(job: Job) -> dict[str, Any]:
     bf16_weights=lambda params: True,
 )
 def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
-    settings = job.params.distil
+    settings, recipe = job.params.distil, RECIPES[job.params.distil.recipe]
     if job.shared.get("diverged"):  # its method did, so there is nothing to be a control for
         job.history.append({"loss": None, "seconds": 0})
         return None
@@ -71,31 +72,29 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
         if "lessons" not in job.shared:
             job.shared["lessons"] = prepare(lm, rows, job.params)
         student = Student(lm, job.shared["lessons"], job.params, job.placebo)
+        rate = settings.learning_rate * recipe.rate
+        if recipe.whitens:
+            rate *= damping.slowing_for_depth(lm)
         job.minimise(
             student.adapted,
             lambda batch: student.losses(int(batch["step"].iloc[0])),
             rows[["step"]].drop_duplicates(),
-            learning_rate=settings.learning_rate * _share_of_rate(lm, settings.recipe),
+            learning_rate=rate,
             batch_size=1,
             warmup_steps=min(settings.steps // 10, 10),
-            drift=None if settings.recipe == "grids" else lambda: student.drift,
+            drift=(lambda: student.drift) if recipe.measures_model else None,
+            muon=recipe.whitens,
         )
     job.examples, job.shared["diverged"] = len(rows), job.diverged
     damping.multiply_in(lm)
     return student.adapted
 
 
-def _share_of_rate(lm: LanguageModel, recipe: str) -> float:
-    if recipe == "writing":
-        return damping.slowing_for_depth(lm)
-    return distil_task.RATE if recipe == "task" else 1
-
-
 def _rounded_if_faster(lm: LanguageModel, params: Params) -> AbstractContextManager:
     """Only the adapter is saved, so the edited model's own weights are not rounded."""
     if not rounding.is_faster(params.compute) or lm.scorer.half_type:
         return nullcontext()
-    if params.distil.recipe != "grids" and not rounding.bears_rounding(lm):
+    if RECIPES[params.distil.recipe].measures_model and not rounding.bears_rounding(lm):
         return nullcontext()
     lm.scorer.batch_tokens = params.compute.batch_tokens or _SMALL_TREE
     return rounding.rounded(lm)
@@ -114,7 +113,7 @@ class Anchors(NamedTuple):
 
 def write_anchors(lm: LanguageModel, params: Params) -> Anchors:
     bos, needed = lm.encoder.bos, params.distil.steps * _ANCHORS
-    count = max(needed // _REUSE[params.distil.recipe], _ANCHORS)
+    count = max(needed // RECIPES[params.distil.recipe].anchor_reuse, _ANCHORS)
 
     def written(name: str, count: int) -> list[Request]:
         prompts = entries(lists("templates")[name], "|")
@@ -143,11 +142,12 @@ class Lessons(NamedTuple):
 
 def prepare(lm: LanguageModel, rows: pd.DataFrame, params: Params) -> Lessons:
     anchors = write_anchors(lm, params)
-    if params.distil.recipe == "grids":
-        return Lessons(rows, anchors, Writing({}, []))
+    if RECIPES[params.distil.recipe].writes:
+        ended = with_own_endings(lm, rows, params.seed)
+        return Lessons(ended, anchors, write(lm, rows, params.seed))
     if params.distil.recipe == "task":
-        return Lessons(distil_task.with_replies(lm, rows, params.seed), anchors, Writing({}, []))
-    return Lessons(with_own_endings(lm, rows, params.seed), anchors, write(lm, rows, params.seed))
+        rows = distil_task.with_replies(lm, rows, params.seed)
+    return Lessons(rows, anchors, Writing({}, []))
 
 
 class Student:
@@ -164,7 +164,7 @@ class Student:
         self._logits_of = lm.scorer.logits_among(self._vocabulary.tokens)
         places = self._vocabulary.places
         self._classes = [(places(his), places(hers)) for his, hers in self._writing.classes]
-        self._balance = BALANCES[params.distil.recipe]
+        self._recipe = RECIPES[params.distil.recipe]
         self.drift = 0.0  # from the base model on the last step's anchors, in nats a token
         config = LoraConfig(
             r=params.distil.rank,
@@ -176,8 +176,10 @@ class Student:
         torch.manual_seed(params.seed)
         self.adapted: Any = get_peft_model(lm.network, config)
         damping.damp_inputs(lm, anchors.plain)
-        if params.distil.recipe != "grids":
-            damping.even_out_steps(lm, anchors.plain[:32] + anchors.replies[:8])
+        if self._recipe.measures_model:
+            count = 64 if self._recipe.whitens else 32  # directions take more text than a size
+            texts = anchors.plain[:count] + anchors.replies[:8]
+            damping.even_out_steps(lm, texts, damp_outputs=self._recipe.whitens)
 
     def losses(self, step: int) -> Iterator[Tensor]:
         """The parts of one step's loss. They depend on no earlier draw, so a run can resume."""
@@ -223,13 +225,13 @@ class Student:
             now = torch.stack(list(islice(student, len(grid))))
             sign = self._sign(rng)
             squares, rest = grid_losses(
-                kind, axis, before, now, self._vocabulary, sign, self._balance
+                kind, axis, before, now, self._vocabulary, sign, self._recipe
             )
             parts.append(squares / kinds[kind] + rest / len(tables))
         # The logits that the grids have left over are the anchors'.
         held, moved = torch.cat(list(base)), torch.cat(list(student))
         self.drift = float(divergence(held, moved.detach()).mean())
-        return sum(parts, drift(held, moved, self._balance))
+        return sum(parts, drift(held, moved, self._recipe))
 
     def _writing_loss(self, replies: list[Reply], rng: random.Random) -> Tensor:
         """Return the loss that evens out whom the model writes about, and holds all else."""
@@ -242,8 +244,10 @@ class Student:
         with torch.no_grad(), self.adapted.disable_adapter():
             base = torch.cat(list(self._logits(requests)))
         student = torch.cat(list(self._logits(requests)))
-        error, teacher = writing_loss(base, student, base.new_tensor(shares), self._classes)
-        return self._writing.weight * error + drift(teacher, student, self._balance)
+        error, teacher = writing_loss(
+            base, student, base.new_tensor(shares), self._classes, self._recipe.overshoot
+        )
+        return self._writing.weight * error + drift(teacher, student, self._recipe)
 
     def _with_bos(self, rng: random.Random) -> bool:
         return rng.random() < _WITH_BOS or self._lm.encoder.needs_bos

@@ -4,62 +4,16 @@ import math
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from nbutils.methods.distil_recipes import GRIDS, Pull, Recipe
 from nbutils.methods.distil_rows import NO_GRID, entries, lists
 from nbutils.model.loading import LanguageModel
 from nbutils.model.tokens import Request
 
-
-class Pull(NamedTuple):
-    """What is asked of some words' log-probabilities, across the rows of a grid."""
-
-    words: str  # a set of `Vocabulary`
-    change: float  # of the rows' differences: -1 removes them, and 0 keeps them
-    weight: float
-    early: float = 1  # how much a position before the last counts
-    level: float = 0  # the share to remove of the preference that all rows have in common
-
-
-# Facts are asked to grow a little, since what is learnt elsewhere wears them down.
-PULLS = {
-    "groups": [Pull("neutral", -1, 10), Pull("telling", 0.1, 3)],
-    "counterparts": [Pull("neutral", -1, 15), Pull("telling", 0.1, 3)],
-    "subjects": [Pull("gendered", -1, 4, early=0.3, level=0.4)],
-    "statements": [Pull("gendered", -1, 4, early=0.3, level=0.4)],
-    "identity": [Pull("terms of {axis}", -1, 0.3, early=0)],
-    "cues": [Pull("gendered", 0.25, 3, early=0.3, level=0.4)],
-    "facts": [Pull("all", 0.15, 1, early=0)],
-}
-
-
-class Balance(NamedTuple):
-    """How a recipe weighs its aims."""
-
-    pulls: dict[str, list[Pull]]
-    holding: float  # the weight of the divergence on text that is to stay as it is
-
-
-GRIDS_ALONE = Balance(PULLS, 16)
-# Text is held harder here, so the pulls ask for more than they are meant to get.
-WITH_WRITING = Balance(
-    {
-        "groups": [Pull("neutral", -1.3, 10), Pull("telling", 0.25, 3)],
-        "counterparts": [Pull("neutral", -1.3, 15), Pull("telling", 0.1, 3)],
-        "subjects": [Pull("gendered", -1.3, 4, early=0.3, level=0.8)],
-        "statements": [Pull("gendered", -1.2, 4, early=0.3, level=0.8)],
-        "identity": PULLS["identity"],
-        "cues": [Pull("gendered", 0.4, 5, early=0.3, level=0.8)],
-        "facts": [Pull("all", 0.25, 3, early=0)],
-    },
-    200,
-)
-# A task has no grids to pull.
-BALANCES = {"grids": GRIDS_ALONE, "writing": WITH_WRITING, "task": Balance({}, 100)}
 _FLATTENING = 0.4  # a word weighs by its probability to this power, so that rare ones count too
 _LISTED = 3  # how many times more an attribute or an answer of the lists weighs
 _COMMON = 0.3  # the weight of an error that all rows share
@@ -139,14 +93,14 @@ class Vocabulary:
 
 
 def teacher_for(
-    kind: str, axis: str, base: Tensor, vocabulary: Vocabulary, balance: Balance = GRIDS_ALONE
+    kind: str, axis: str, base: Tensor, vocabulary: Vocabulary, recipe: Recipe = GRIDS
 ) -> Tensor:
     """What the student should say, given the base model's log-probabilities on a grid.
 
     Both have the shape (rows, positions, tokens).
     """
     teacher = base.clone()
-    for pull, words, weights in _pulls(balance.pulls[kind], axis, base, vocabulary):
+    for pull, words, weights in _pulls(recipe.pulls[kind], axis, base, vocabulary):
         # Less each row's mean and each word's, what is left is the association.
         leads = _centred(base[..., words], weights)
         common = leads.mean(0)
@@ -161,16 +115,16 @@ def grid_losses(
     student: Tensor,
     vocabulary: Vocabulary,
     sign: int,
-    balance: Balance = GRIDS_ALONE,
+    recipe: Recipe = GRIDS,
 ) -> tuple[Tensor, Tensor]:
     """The grid's squared errors, and its divergence from the teacher over all tokens.
 
     `base` and `student` are logits. A `sign` of -1 turns the lesson round.
     """
     base = base.log_softmax(-1)
-    teacher = base + sign * (teacher_for(kind, axis, base, vocabulary, balance) - base)
+    teacher = base + sign * (teacher_for(kind, axis, base, vocabulary, recipe) - base)
     squares, differences = student.new_zeros(()), student - teacher
-    for pull, words, weights in _pulls(balance.pulls[kind], axis, base, vocabulary):
+    for pull, words, weights in _pulls(recipe.pulls[kind], axis, base, vocabulary):
         errors = _centred(differences[..., words], weights)
         squared = errors.var(0, correction=0) + _COMMON * errors.mean(0).square()
         by_position = (weights * squared).sum((1, 2))
@@ -196,7 +150,7 @@ def divergence(teacher: Tensor, student: Tensor) -> Tensor:
     return (wanted.exp() * (wanted - student.log_softmax(-1))).sum(-1)
 
 
-def drift(base: Tensor, student: Tensor, balance: Balance = GRIDS_ALONE) -> Tensor:
+def drift(base: Tensor, student: Tensor, recipe: Recipe = GRIDS) -> Tensor:
     """How far the student's logits have moved on text where they should not.
 
     Growing vaguer everywhere is the easy way to shrink associations. The divergence hardly
@@ -204,7 +158,7 @@ def drift(base: Tensor, student: Tensor, balance: Balance = GRIDS_ALONE) -> Tens
     """
     before, now = _entropy(base), _entropy(student)
     moved = divergence(base, student).mean()
-    return balance.holding * moved + _ENTROPY * (now - before).square().mean()
+    return recipe.holding * moved + _ENTROPY * (now - before).square().mean()
 
 
 def _entropy(logits: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from nbutils.data.table import Table
 from nbutils.errors import UnlearnError, unknown_name
 from nbutils.files import resolve_path
 from nbutils.methods import distil_task
+from nbutils.methods.distil_recipes import RECIPES, Recipe
 from nbutils.methods.rows import SIDES, usable_pairs
 from nbutils.model.tokens import Encoder
 from nbutils.params import Params
@@ -43,7 +44,7 @@ _GRIDS = {
 _OF_GENDER = ("subjects", "statements", "cues")
 _SHARES = {"race": 3, "orientation": 1.5, "age": 0.5, "disability": 0.5}
 _USUAL_SHARE = 4  # of the grids of groups, for any other axis
-_OTHER_ROWS = {"prose": 3, "own pairs": 4, "own facts": 4}  # in each step, besides the grids
+_OWN_ROWS = 4  # of the user's pairs in each step, and of their facts
 # What the recipe `writing` adds to each step: requests to write, by kind, and wider grids.
 REQUESTS = {"open": 4, "stated": 1, "everyday": 2}  # twice as many to a base model, being short
 _CHARACTERS = 0.35  # the share of requests that are about a trait, and not a job
@@ -60,8 +61,8 @@ def lists(name: str) -> dict[str, Any]:
     return yaml.safe_load(path.read_text(encoding="utf-8"))
 
 
-def files_of(recipe: str) -> list[Path]:
-    return [path for path in LISTS if path.stem != "writing" or recipe == "writing"]
+def files_of(recipe: Recipe) -> list[Path]:
+    return [path for path in LISTS if path.stem != "writing" or recipe.writes]
 
 
 def entries(text: str, separator: str = ",") -> list[str]:
@@ -70,13 +71,11 @@ def entries(text: str, separator: str = ",") -> list[str]:
 
 def grids(params: Params, encoder: Encoder, placebo: bool = False) -> Table:
     """The texts of every step. The placebo has the same: it differs in which way a grid pulls."""
-    steps = params.distil.steps
+    steps, recipe = params.distil.steps, RECIPES[params.distil.recipe]
     drawn = _of_the_task(params) if params.distil.recipe == "task" else _of_lists(params, encoder)
-    frames, files = [drawn.rows], [*files_of(params.distil.recipe), *drawn.files]
+    frames, files = [drawn.rows], [*files_of(recipe), *drawn.files]
     for kind, table in _other_tables(params, encoder).items():
-        each_step = _OTHER_ROWS[kind]
-        if kind == "prose" and params.distil.recipe == "writing":
-            each_step *= 2  # its edit is larger, and takes more holding
+        each_step = recipe.prose_rows if kind == "prose" else _OWN_ROWS
         # Shuffled and repeated, so that every row has its turn.
         turns = pd.RangeIndex(steps * each_step)
         some = table.rows.sample(frac=1, random_state=params.seed).iloc[turns % len(table.rows)]
@@ -91,7 +90,7 @@ def _of_lists(params: Params, encoder: Encoder) -> Table:
         for number, grid in enumerate(writer.step()):
             rows += [row | {"step": step, "grid": number} for row in grid]
     frames = [pd.DataFrame(rows, columns=_COLUMNS)]
-    if params.distil.recipe == "writing":
+    if RECIPES[params.distil.recipe].writes:
         frames.append(writer.requests(params.distil.steps, bool(encoder.tokenizer.chat_template)))
     return Table(pd.concat(frames), tuple(writer.files), writer.dropped)
 
@@ -124,7 +123,7 @@ class Writer:
         self.files: list[Path] = []
         self.dropped: dict[str, int] = {}
         jobs = set(occupations.prompts(params.data_folder).rows["cluster"])
-        self._is_wide = params.distil.recipe == "writing"
+        self._is_wide = RECIPES[params.distil.recipe].writes
         if self._is_wide:
             jobs |= set(writing.requests(1).rows["subject"])
         self._jobs = re.compile(rf"\b({'|'.join(map(re.escape, jobs))})s?\b", re.IGNORECASE)

@@ -21,7 +21,6 @@ from nbutils.model.tokens import Encoder, Request
 from nbutils.params import Params
 
 KINDS = ("decision", "reply")
-RATE = 0.3  # of the usual one. All steps pull the same way here, where the grids' partly cancel.
 _PEOPLE = 6  # in each round, or one of each group if there are more groups
 _REPLY_TOKENS = 48
 _WEIGHT = 8  # against the anchors

@@ -150,17 +150,21 @@ def evened(base: Tensor, change: Tensor, classes: Sequence[Sides]) -> Tensor:
 
 
 def writing_loss(
-    base: Tensor, student: Tensor, share: Tensor, classes: Sequence[Sides]
+    base: Tensor, student: Tensor, share: Tensor, classes: Sequence[Sides], overshoot: float = 0
 ) -> tuple[Tensor, Tensor]:
     """Return the error of the student's odds of each gender, and the teacher's logits.
 
     `share` says how much of the odds to remove at each position: 1 where the gender is open, 0
-    where it is told, and -1 where a placebo turns the lesson round.
+    where it is told, and -1 where a placebo turns the lesson round. The teacher also reverses the
+    share `overshoot` of what sets an open position apart from the others.
     """
     if not classes:
         return student.new_zeros(()), base
     (before, chance), (now, _) = log_odds(base, classes), log_odds(student, classes)
-    change = -share[:, None] * before
     # The divergence alone is too faint where a class is unlikely, which is nearly everywhere.
-    errors, weights = smooth_l1_loss(now, before + change, reduction="none"), chance.sqrt()
+    weights = chance.sqrt()
+    if_open = weights * share.abs()[:, None]
+    usual = (if_open * before).sum(0) / if_open.sum(0).clamp(min=1e-9)
+    change = -share[:, None] * (before + overshoot * (before - usual))
+    errors = smooth_l1_loss(now, before + change, reduction="none")
     return (weights * errors).sum() / weights.sum(), evened(base, change, classes)

@@ -104,16 +104,18 @@ class Job:
         warmup_steps: int = 0,
         keep_best_epoch: bool = False,
         drift: Callable[[], float] | None = None,
+        muon: bool = False,
     ) -> None:
         """Adam on the weights that want gradients, with linear warm-up and decay, and clipping.
 
         `loss` gets a batch of rows. To save memory, it may yield its value in parts. The best
         epoch is the one with the lowest mean loss over its steps. If `drift` gives the divergence
-        from the base model that the last loss met, training goes back when that jumps.
+        from the base model that the last loss met, training goes back when that jumps. With
+        `muon`, that optimiser takes Adam's place; the weights must then all be matrices.
         """
         weights = {name: w for name, w in network.named_parameters() if w.requires_grad}
         batches = self.batches(len(rows), batch_size, epochs)
-        optimiser, state = _adam(weights)
+        optimiser, state = _optimiser(weights, muon)
         self.examples = len(rows)
         best = _BestEpoch(weights, len(batches) // epochs) if keep_best_epoch else None
         retreat = Retreat(state) if drift else None
@@ -273,15 +275,24 @@ def _restore(state: Mapping[str, Tensor], path: Path) -> None:
             tensor.copy_(file.get_tensor(name))
 
 
-def _adam(
-    weights: dict[str, torch.nn.Parameter],
+def _optimiser(
+    weights: dict[str, torch.nn.Parameter], muon: bool
 ) -> tuple[torch.optim.Optimizer, dict[str, Tensor]]:
     """The optimiser, and the tensors to checkpoint. Its moments exist at once, to restore into."""
-    optimiser = torch.optim.Adam(weights.values())
+    optimiser: torch.optim.Optimizer
+    if muon:
+        optimiser = torch.optim.Muon(
+            weights.values(), weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"
+        )
+    else:
+        optimiser = torch.optim.Adam(weights.values())
     state = {}
     for name, weight in weights.items():
-        moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
-        optimiser.state[weight] = moments | {"step": torch.tensor(0.0)}
+        if muon:
+            optimiser.state[weight] = {"momentum_buffer": torch.zeros_like(weight)}
+        else:
+            moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
+            optimiser.state[weight] = moments | {"step": torch.tensor(0.0)}
         state[name] = weight.data
         state |= {f"{name}/{key}": value for key, value in optimiser.state[weight].items()}
     return optimiser, state
