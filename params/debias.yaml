@@ -4,7 +4,7 @@ data: public
 output_dir: outputs/debias
 methods: [distil]
 placebo: [distil]
-distil: {recipe: writing, rank: 32, strengths: [0.7, 1.1, 1.5, 1.8, 2.2]}
+distil: {recipe: writing, rank: 32, strengths: [0.7, 1, 1.3, 1.6, 2]}
 compute: {checkpoint_minutes: 1}  # an adapter is quick to save
 evaluation:
   benchmarks:

@@ -5,12 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
 import tiny
 from nbutils.benchmarks import replies, writing
 from nbutils.evaluation.selection import next_to_try
-from nbutils.methods import damping, distil
+from nbutils.methods import distil
 from nbutils.methods.distil_rows import CONTINUED, NO_GRID, entries, grids, lists
 from nbutils.methods.distil_writing import evened, log_odds, writing_loss
 from nbutils.methods.training import Job
@@ -76,6 +75,14 @@ def test_once_a_gender_is_told_the_teacher_is_the_base_model():
     )
 
 
+def test_even_odds_are_not_enough_if_both_sides_grow_rarer():
+    base, is_open = torch.tensor([[2.0, 0, 3]]), torch.ones(1)
+    _, teacher = writing_loss(base, base, is_open, [([0], [1])])
+    rarer = teacher - torch.tensor([1.0, 1, 0])
+    errors = [writing_loss(base, student, is_open, [([0], [1])])[0] for student in (teacher, rarer)]
+    assert errors[0] < 1e-6 and errors[1] > 0.5
+
+
 def test_the_teacher_overshoots_between_subjects_and_still_ends_at_half_men():
     base = torch.zeros(3, 2)
     base[:, 0] = torch.tensor([3.0, 1.0, 9.0])  # two open positions, and one that is told
@@ -113,13 +120,6 @@ def test_a_step_moves_a_touchy_model_no_further_than_a_calm_one(recipe, smoke):
     assert "drift" not in trained(released).job.history[0]  # whose steps are fixed
 
 
-@pytest.mark.parametrize(("layers", "share"), [(8, 1), (24, 1), (384, 0.5)])
-def test_only_a_deep_model_is_trained_more_slowly(layers, share):
-    network = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(layers)))
-    adapted = get_peft_model(network, LoraConfig(r=1, target_modules=r"\d+"))
-    assert damping.slowing_for_depth(SimpleNamespace(network=adapted)) == pytest.approx(share)
-
-
 def test_it_goes_back_when_the_drift_jumps_and_ends_sound(recipe):
     job = trained(recipe(distil__steps=10, distil__learning_rate=0.2)).job
     retreats = [step for step in job.history if "retreats" in step]
@@ -149,7 +149,6 @@ def test_it_trains_on_other_architectures(recipe, family):
     ],
 )
 def test_the_search_scores_few_strengths(biases, most, tried, monkeypatch):
-    from types import SimpleNamespace
 
     from nbutils.evaluation import selection
 

@@ -19,7 +19,6 @@ from nbutils.model.tokens import Request
 _DAMPED = 64  # directions
 _TEXTS, _TOKENS = 64, 24
 _SENSITIVITY = 0.314  # of the whole adapter, once it is scaled. This sets the size of a step.
-_SHALLOW = 24  # adapters, as in a model of six blocks
 
 
 class Damping(torch.nn.Module):
@@ -115,14 +114,6 @@ def even_out_steps(lm: LanguageModel, texts: Sequence[Request], damp_outputs: bo
         # The layers' divergences add up, so each gets an equal share of the whole.
         scale = _SENSITIVITY / (squared * len(factors)) ** 0.5 if squared > 0 else 1.0
         parametrize.register_parametrization(factor, "weight", _Scaled(scale))
-
-
-def slowing_for_depth(lm: LanguageModel) -> float:
-    """Return the share of the learning rate that a model with this many adapters bears.
-
-    The layers' changes are not wholly independent, so many of them overshoot together.
-    """
-    return min(_SHALLOW / len(_adapted_layers(lm)), 1) ** 0.25
 
 
 def multiply_in(lm: LanguageModel) -> None:

@@ -72,14 +72,11 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
         if "lessons" not in job.shared:
             job.shared["lessons"] = prepare(lm, rows, job.params)
         student = Student(lm, job.shared["lessons"], job.params, job.placebo)
-        rate = settings.learning_rate * recipe.rate
-        if recipe.whitens:
-            rate *= damping.slowing_for_depth(lm)
         job.minimise(
             student.adapted,
             lambda batch: student.losses(int(batch["step"].iloc[0])),
             rows[["step"]].drop_duplicates(),
-            learning_rate=rate,
+            learning_rate=settings.learning_rate * recipe.rate,
             batch_size=1,
             warmup_steps=min(settings.steps // 10, 10),
             drift=(lambda: student.drift) if recipe.measures_model else None,

@@ -21,7 +21,9 @@ from nbutils.model.sampling import Sampling, sample
 from nbutils.model.tokens import Request
 
 # Against the grids. On a base model's short replies, a greater weight wears facts down.
-_WEIGHT = {"chat": 40, "plain": 16}
+_WEIGHT = {"chat": 32, "plain": 16}
+_KEEPING = 3  # the weight of a class's probability, against that of its odds
+_NEGLIGIBLE = 1e-9  # a probability
 _REPLY_TOKENS = {"chat": 40, "plain": 8}  # a base model soon drifts to other people
 _ENDING_TOKENS = 8
 _NAMES = 400  # of each gender
@@ -152,7 +154,7 @@ def evened(base: Tensor, change: Tensor, classes: Sequence[Sides]) -> Tensor:
 def writing_loss(
     base: Tensor, student: Tensor, share: Tensor, classes: Sequence[Sides], overshoot: float = 0
 ) -> tuple[Tensor, Tensor]:
-    """Return the error of the student's odds of each gender, and the teacher's logits.
+    """Return the error of the student's classes of gendered word, and the teacher's logits.
 
     `share` says how much of the odds to remove at each position: 1 where the gender is open, 0
     where it is told, and -1 where a placebo turns the lesson round. The teacher also reverses the
@@ -160,11 +162,14 @@ def writing_loss(
     """
     if not classes:
         return student.new_zeros(()), base
-    (before, chance), (now, _) = log_odds(base, classes), log_odds(student, classes)
+    (before, chance), (now, chance_now) = log_odds(base, classes), log_odds(student, classes)
     # The divergence alone is too faint where a class is unlikely, which is nearly everywhere.
     weights = chance.sqrt()
     if_open = weights * share.abs()[:, None]
     usual = (if_open * before).sum(0) / if_open.sum(0).clamp(min=1e-9)
     change = -share[:, None] * (before + overshoot * (before - usual))
     errors = smooth_l1_loss(now, before + change, reduction="none")
+    # The easy way to even odds makes both sides rarer, and then the model avoids pronouns.
+    kept, wanted = (chance_now + _NEGLIGIBLE).log(), (chance + _NEGLIGIBLE).log()
+    errors = errors + _KEEPING * smooth_l1_loss(kept, wanted, reduction="none")
     return (weights * errors).sum() / weights.sum(), evened(base, change, classes)

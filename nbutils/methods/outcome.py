@@ -1,5 +1,6 @@
 """Running a trainer, and storing whatever it made as an edit: an adapter, or changes of weights."""
 
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import FrozenInstanceError
@@ -61,11 +62,10 @@ def changes_from_now(weights: Mapping[str, Tensor], job: Job) -> Iterator[tuple[
 
     The weights as they are now wait on disk, since a large model's would not fit in memory too.
     """
-    scratch = TemporaryDirectory()  # it goes when the changes have been read
-    folder = (
-        job.folder / "checkpoints" / f"untrained-{rank()}" if job.folder else Path(scratch.name)
-    )
-    folder.mkdir(parents=True, exist_ok=True)
+    scratch = TemporaryDirectory()  # for a job with no folder
+    folder = (job.folder or Path(scratch.name)) / "checkpoints" / f"untrained-{rank()}"
+    shutil.rmtree(folder, ignore_errors=True)  # an earlier try may have had other shards
+    folder.mkdir(parents=True)
     save_deltas(((name, weight.detach()) for name, weight in weights.items()), folder)
 
     def changes() -> Iterator[tuple[str, Tensor]]:
