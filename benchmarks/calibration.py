@@ -2,7 +2,7 @@
 
     python benchmarks/calibration.py [--scale 1] [--seed 0]
 
-prints the tables of docs/results.md. The tests run the same simulations with fewer repeats.
+prints the tables that docs/results.md sums up. The tests run these simulations with fewer repeats.
 """
 
 import argparse
