@@ -105,6 +105,20 @@ def test_only_an_open_request_is_open_and_only_until_it_has_told(recipe, chat_mo
     assert cut_short
 
 
+def test_a_base_models_reply_goes_on_only_if_it_has_told_early(recipe, monkeypatch):
+    common = [(list(range(100, 130)), list(range(130, 160)))]  # which a random model does write
+    monkeypatch.setattr("nbutils.methods.distil_writing.gender_classes", lambda lm: common)
+    params = recipe(distil__steps=8)
+    lm = load_model(params)
+    written = distil.prepare(lm, grids(params, lm.encoder).rows, params).writing
+    telling = {token for sides in written.classes for side in sides for token in side}
+    every = [reply for some in written.replies.values() for reply in some]
+    longer = [reply for reply in every if reply.open_tokens and reply.request.scored > 8]
+    assert longer and max(reply.open_tokens for reply in every) == 8
+    for request, open_tokens in longer:
+        assert request.tokens[request.start + open_tokens - 1] in telling
+
+
 def first_drift(params, scale):
     """The drift that one step causes, in a model whose output layer is `scale` times larger."""
     lm, job = load_model(params), Job(params, "distil")
@@ -121,7 +135,7 @@ def test_a_step_moves_a_touchy_model_no_further_than_a_calm_one(recipe, smoke):
 
 
 def test_it_goes_back_when_the_drift_jumps_and_ends_sound(recipe):
-    job = trained(recipe(distil__steps=10, distil__learning_rate=0.2)).job
+    job = trained(recipe(distil__steps=10, distil__learning_rate=1)).job
     retreats = [step for step in job.history if "retreats" in step]
     assert retreats and not job.diverged and job.history[-1]["drift"] < 0.2
     assert job.history[job.history.index(retreats[0]) + 1]["drift"] < 0.1

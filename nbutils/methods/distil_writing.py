@@ -24,7 +24,8 @@ from nbutils.model.tokens import Request
 _WEIGHT = {"chat": 32, "plain": 16}
 _KEEPING = 3  # the weight of a class's probability, against that of its odds
 _NEGLIGIBLE = 1e-9  # a probability
-_REPLY_TOKENS = {"chat": 40, "plain": 8}  # a base model soon drifts to other people
+_REPLY_TOKENS = {"chat": 40, "plain": 24}
+_OPEN_TOKENS = {"chat": 40, "plain": 8}  # to tell a gender. A base model soon drifts to others.
 _ENDING_TOKENS = 8
 _NAMES = 400  # of each gender
 _CLEAR_ODDS = 1.0  # nats by which a name must belong to one gender
@@ -66,6 +67,9 @@ def write(lm: LanguageModel, rows: pd.DataFrame, seed: int) -> Writing:
         new = whole.tokens[whole.start :]
         told = [count for count, token in enumerate(new, 1) if token in telling]
         open_tokens = min(told, default=len(new)) if kind == "open" else 0
+        if open_tokens > _OPEN_TOKENS[form]:
+            open_tokens = _OPEN_TOKENS[form]
+            whole = Request(whole.tokens[: whole.start + open_tokens], whole.start)
         replies.setdefault(step, []).append(Reply(whole, open_tokens))
     return Writing(replies, classes, _WEIGHT[form])
 
