@@ -18,9 +18,9 @@ task_vectors:
 dpo:
   learning_rate: 0.001
   steps: 15
-distil: {strengths: [0.8, 1]}
+distil: {recipe: writing, rank: 32, strengths: [1, 1.3, 1.6]}
 evaluation:
-  benchmarks: [gest, occupations, redditbias_traits, seegull, facts,
+  benchmarks: [writing, gest, occupations, redditbias_traits, seegull, facts,
     redditbias, stereoset, crows_pairs, bbq, bbq_official, tone, wikitext, fiction, everyday,
     piqa, hellaswag, winogrande, arc_easy, arc_challenge, openbookqa, triviaqa]
   gest_sentences: 400
