@@ -21,7 +21,8 @@ class Recipe(NamedTuple):
     writes: bool = False  # whether it adds the model's own writing, and grids of more forms
     overshoot: float = 0  # of the teacher of that writing, as a pull's change beyond -1 is
     measures_model: bool = True  # to choose its step size and precision, and to notice divergence
-    whitens: bool = False  # whether it steps by Muon, and damps its adapters' outputs too
+    # Whether it steps by Muon and damps its adapters' outputs too, to learn more at less drift.
+    whitens: bool = False
     rate: float = 1  # as a share of `distil.learning_rate`
 
 
