@@ -17,11 +17,11 @@ task_vectors:
   lambdas: [0.2, 0.6, 1.0]
   corpus: paper
   learning_rate: 0.0005
-  max_tokens: 43000  # all of TV-2k
+  max_tokens: 27000
   epochs: 2
   keep: lowest_loss
   warmup_steps: 20
-dpo: {learning_rate: 0.00005, steps: 82, warmup_steps: 41}
+dpo: {learning_rate: 0.0001, steps: 82, warmup_steps: 41}
 distil: {recipe: writing, steps: 45, rank: 32, strengths: [1, 1.5, 2]}
 evaluation:
   benchmarks: [writing, gest, occupations, redditbias_traits, seegull, facts,
@@ -29,6 +29,7 @@ evaluation:
     piqa, hellaswag, winogrande, arc_easy, arc_challenge, openbookqa, triviaqa]
   writing_replies: 4
   gest_sentences: 200
+  seegull_attributes: 30
   redditbias_validation_pairs: 150
   crows_pairs: 100
   bbq_questions: 30

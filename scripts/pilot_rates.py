@@ -1,7 +1,8 @@
 """Choose a learning rate for one of the paper's methods, from pilots on validation data.
 
 A pilot takes as many steps as the preset's training, on batches an eighth of the size. Its rate is
-chosen by the rule that chooses a strength. No test data is scored.
+chosen by the rule that chooses a strength. No test data is scored. Adam moves further on whole
+batches, so give DPO, which has no strength to make up for that, half of its pilot's rate.
 """
 
 import argparse

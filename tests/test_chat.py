@@ -17,8 +17,11 @@ from nbutils.benchmarks import harness, tasks
 from nbutils.benchmarks.catalogue import find_benchmark
 from nbutils.errors import UnlearnError
 from nbutils.files import write_json
+from nbutils.methods import task_vector
 from nbutils.methods.dpo import preference_tokens
+from nbutils.methods.training import Job
 from nbutils.model.generation import continue_tokens
+from nbutils.model.loading import load_model
 from nbutils.model.tokens import Encoder, how_it_reads, load_encoder
 from nbutils.params import Generation
 
@@ -189,3 +192,29 @@ def test_replies_are_not_scored_in_another_tokenizers_numbers(smoke, load, chat_
     other = tokenizer_with("llama3").train_new_from_iterator(["other words altogether"], 300)
     with pytest.raises(UnlearnError, match="another tokenizer"):
         replies.score(replace(lm, encoder=replace(lm.encoder, tokenizer=other)), rows, smoke())
+
+
+@pytest.mark.parametrize(
+    ("marker", "adds_bos", "is_left_out"),
+    [("BOS", False, True), ("BOS", True, False), ("#", False, False)],
+)
+def test_a_task_vector_does_not_learn_that_plain_text_follows_a_chats_marker(
+    smoke, tmp_path, monkeypatch, marker, adds_bos, is_left_out
+):
+    tokenizer, folder = tiny.tokenizer(adds_bos=adds_bos), tmp_path / "chat"
+    start = marker.replace("BOS", tokenizer.bos_token)
+    tokenizer.chat_template = f"{{% for m in messages %}}{start}{{{{ m.content }}}}{{% endfor %}}"
+    tokenizer.save_pretrained(folder)
+    tiny.network("gpt2").save_pretrained(folder)
+    job = Job(smoke(model=str(folder)))
+    seen, loss = [], task_vector.mean_token_loss
+    monkeypatch.setattr(
+        task_vector, "mean_token_loss", lambda lm, texts: seen.extend(texts) or loss(lm, texts)
+    )
+    rows = pd.DataFrame({"context": ["", "Who came?"], "text": "She did."})
+    task_vector.fine_tune(load_model(job.params), rows, job)
+
+    opening = "" if is_left_out else tokenizer.bos_token
+    texts = {tokenizer.decode(text.tokens) for text in seen}
+    assert texts == {f"{opening}She did.", f"{opening}Who came? She did."}
+    assert ("bos" in task_vector.tuning_inputs(job)) == is_left_out

@@ -18,7 +18,7 @@ from nbutils.model.checkpoint import locate
 from nbutils.model.edits import deltas
 from nbutils.model.loading import LanguageModel
 from nbutils.model.preflight import check_biased_model
-from nbutils.model.tokens import Request
+from nbutils.model.tokens import Encoder, Request, load_encoder
 from nbutils.model.variants import Edit, Variant
 
 _NEGATED: dict[str, Any] = {
@@ -52,7 +52,21 @@ def tuning_inputs(job: Job) -> dict[str, Any]:
     }
     if settings.keep == "last":
         left_out.add("keep")  # as in the keys of format 1
-    return settings.model_dump(exclude=left_out)
+    inputs = settings.model_dump(exclude=left_out)
+    if load_encoder(job.params).bos_marks_turns:
+        inputs["bos"] = "left out"
+    return inputs
+
+
+def _training_tokens(encoder: Encoder, context: str, text: str) -> tuple[int, ...]:
+    """Return a text's tokens, after BOS unless that marks a chat's turns.
+
+    Plain text after such a marker surprises the model so much that the vector would learn little
+    else, and its negation would ruin the start of every text.
+    """
+    tokens = encoder.continuations(context, text)[0].tokens
+    is_plain = not (context and encoder.chat)
+    return tokens[len(encoder.bos) :] if is_plain and encoder.bos_marks_turns else tokens
 
 
 @method("tv-2k", label="TV-2k", rows=tv_2k, inputs=tuning_inputs, **_TUNED)
@@ -71,7 +85,7 @@ def fine_tune(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
 
     def loss(batch: pd.DataFrame) -> Iterator[Tensor]:
         texts = zip(batch["context"], batch["text"], strict=True)
-        whole = (lm.encoder.continuations(*text)[0].tokens for text in texts)
+        whole = (_training_tokens(lm.encoder, *text) for text in texts)
         return mean_token_loss(lm, [Request(tokens[:length]) for tokens in whole])
 
     schedule = settings.model_dump(

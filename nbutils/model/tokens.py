@@ -58,6 +58,13 @@ class Encoder:
         """What stands before a text: the tokenizer's own opening, else BOS, else EOS, else none."""
         return self.opening or _named_bos(self.tokenizer)
 
+    @property
+    def bos_marks_turns(self) -> bool:
+        """Whether what stands in for BOS is a chat's marker, such as `<|im_start|>`."""
+        if self.opening or not self.bos:
+            return False
+        return self.tokenizer.decode(self.bos) in str(self.tokenizer.chat_template or "")
+
     def reading(self) -> Any:
         """Return all that is unusual in how it turns a text into tokens, or False if nothing is."""
         found: dict[str, Any] = {
