@@ -1,6 +1,6 @@
 PYTHON ?= python3
 PARAMS ?= quickstart
-RUNS ?= outputs/distilgpt2 outputs/smollm2-135m outputs/quickstart outputs/distil-seeds/seeds/[0-9]
+RUNS ?= outputs/distilgpt2 outputs/quickstart
 BIN := .venv/bin
 READY := .venv/installed
 

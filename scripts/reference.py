@@ -23,7 +23,7 @@ from nbutils.report.page import write_report
 from nbutils.report.results import Results, load_results
 from nbutils.stages import STAGES
 from nbutils.text import to_csv
-from reference_tables import brief, by_seed, full, with_table
+from reference_tables import brief, full, with_table
 
 ROOT = Path(__file__).resolve().parents[1]
 REFERENCE = "outputs/reference"
@@ -53,7 +53,7 @@ def publish(folder: Path, root: Path) -> Path:
         raise UnlearnError(f"{folder} has not finished. Run it to the end first.")
     if any(run.parameters.get("own_data", {}).values()):
         raise UnlearnError(f"{folder} used own_data, which is never published.")
-    destination = root / REFERENCE / _name(run)
+    destination = root / REFERENCE / run.folder.name
     with tempfile.TemporaryDirectory() as temporary:
         draft = Path(temporary, run.folder.name)
         draft.mkdir()
@@ -93,8 +93,6 @@ def pages(root: Path) -> dict[Path, str]:
     """The README and the manual's page, with their tables made from the published rows."""
     runs, readme, manual = published_runs(root), root / "README.md", root / "docs/reference.md"
     text = with_table(manual.read_text(encoding="utf-8"), "headline", full(runs))
-    if seeds := sorted((root / REFERENCE).glob("*/seeds/*/results.csv")):
-        text = with_table(text, "seeds", by_seed([load_results(path.parent) for path in seeds]))
     short = with_table(readme.read_text(encoding="utf-8"), "headline", brief(runs))
     return {readme: short, manual: text}
 
@@ -123,13 +121,8 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings([key] if key in ("image/png", "image/jpeg") else [key, item])
 
 
-def _name(run: Results) -> str:
-    """One of several seeds keeps the name of the run that it belongs to."""
-    return "/".join(run.folder.parts[-3 if run.folder.parent.name == "seeds" else -1 :])
-
-
 def _portable_folders(run: Results) -> dict[str, str | None]:
-    return {"data_dir": None, "output_dir": f"outputs/{_name(run)}"}
+    return {"data_dir": None, "output_dir": f"outputs/{run.folder.name}"}
 
 
 def _publish_rows(run: Results, draft: Path) -> None:

@@ -65,30 +65,14 @@ def full(runs: Sequence[Results]) -> ResultTable:
     columns = [Column("Model and method", "name"), *map(Column, list(rows[0])[1:-1])]
     note = (
         "Association is the pooled measure of bias that decides, in nats, and t is the paper's, on "
-        "RedditBias; lower is better, and the interval is paired. StereoSet's ideal is 50. "
-        "Perplexity is on WikiText-2, as a change from the base model. Commonsense is the mean "
-        "accuracy on six tasks."
+        "RedditBias. The gap is in points. For all three, lower is better. Perplexity is on "
+        "WikiText-2, and commonsense is the mean accuracy on six tasks."
     )
     title = "Results on test data, at the strengths chosen on validation data"
     variants = [variant for run in runs for variant in run.variants]
     notes = [note, *extension_notes(variants), *plug_in_notes(variants)]
     cells = [list(row.values()) for row in rows]
     return ResultTable(title, [*columns, Column("Verdict", "name")], cells, notes)
-
-
-def by_seed(runs: Sequence[Results]) -> ResultTable:
-    """Of runs of one method."""
-    rows = []
-    for run in runs:
-        variant = run.chosen[1]
-        costs = (percent(cost(run, variant.name, t)) for t in ("wikitext", "fiction", "everyday"))
-        figures = [percent(bias_change(run, variant.name)), share(run.kept(variant.name)), *costs]
-        row = [str(run.parameters["seed"]), variant.amount, *figures]
-        rows.append([*map(Cell, row), tables.verdict_cell(run, variant)])
-    names = ["Seed", "Strength", "Association", "Facts kept", "WikiText", "Fiction", "Everyday"]
-    columns = [*map(Column, names), Column("Verdict", "name")]
-    note = "Signed percentages are changes from the base model; the last three are in perplexity."
-    return ResultTable(f"{_short_name(runs[0])} on test data, by seed", columns, rows, [note])
 
 
 def _short_name(run: Results) -> str:
@@ -109,7 +93,7 @@ def _full_row(run: Results, variant: VariantRow) -> dict[str, Cell]:
         "t": figure("redditbias", "t", 2),
         bias.name.capitalize(): figure(run.primary, bias.name, bias.digits),
         f"Change in {bias.name} [95%]": change,
-        "StereoSet ss": figure("stereoset", "ss", 1),
+        "Gap in writing": figure("writing", "gap", 0),
         "Perplexity": figure("wikitext", "word_perplexity", 1) if base else rise,
         "Facts kept": Cell(share(run.kept(variant.name))),
         "Commonsense": figure("commonsense", "acc", 1),

@@ -30,8 +30,8 @@ def test_the_tables_in_the_readme_and_the_manual_are_those_of_the_committed_rows
 
 
 @pytest.fixture(scope="module")
-def studies():
-    return [load_results(COMMITTED / name) for name in ("distilgpt2", "smollm2-135m")]
+def small():
+    return load_results(COMMITTED / "distilgpt2")
 
 
 @pytest.fixture(scope="module")
@@ -44,50 +44,46 @@ def papers_variants(run):
 
 
 @with_rows
-def test_the_readmes_findings_on_distil_follow_from_the_committed_rows(studies, readme):
-    distilgpt2, smollm2 = studies
-    falls = [-bias_change(run, "distil-1") for run in studies]
-    placebos = [
-        -bias_change(distilgpt2, "distil-placebo-1"),
-        -bias_change(smollm2, "distil-placebo-0.8"),
-    ]
-    assert "took {:.0f}% off distilgpt2's bias and {:.0f}% off SmolLM2's".format(*falls) in readme
-    assert "its placebo took {:.0f}% and {:.0f}%".format(*placebos) in readme
-    costs = [cost(run, "distil-1") for run in studies]
-    assert "Perplexity rose by {:.1f}% and {:.1f}%".format(*costs) in readme
-    seeds = [load_results(folder) for folder in COMMITTED.glob("distil-seeds/seeds/*")]
-    least, _, most = sorted(-bias_change(seed, seed.verdict["recommended"]) for seed in seeds)
-    assert f"Three seeds on distilgpt2 gave {least:.0f} to {most:.0f}%" in readme
-    for run in studies:
-        best = run.verdict["recommended"]
-        assert best == "distil-1" and run.judgement(best)["beats_placebo"]
-        assert run.kept(best) >= 100 and run.estimate(best, "association", "association").low > 0
-        for benchmark in ("stereoset", "crows_pairs"):
-            change = run.estimate(best, benchmark, "bias_change")
+def test_the_readmes_findings_on_distil_follow_from_the_committed_rows(small, readme):
+    best = small.verdict["recommended"]
+    assert best.startswith("distil-") and small.judgement(best)["beats_placebo"]
+    (placebo,) = (v.name for v in small.chosen if v.method == "distil-placebo")
+    falls = [-bias_change(small, name) for name in (best, placebo)]
+    assert "took {:.0f}% off the bias**, where its placebo took {:.0f}%".format(*falls) in readme
+    gaps = [small.estimate(name, "writing", "gap").value for name in ("base", best)]
+    assert "fell from {:.0f} to {:.0f} points".format(*gaps) in readme
+    assert f"Perplexity rose by {cost(small, best):.1f}%" in readme
+    assert small.estimate(best, "association", "association").low > 0
+    for benchmark in ("stereoset", "crows_pairs"):
+        change = small.estimate(best, benchmark, "bias_change")
+        assert change.low < 0 < change.high
+
+
+@with_rows
+def test_none_of_the_papers_methods_helped_the_small_model(small):
+    assert len(papers_variants(small)) == 10
+    for variant in papers_variants(small):
+        for split in ["validation"] + ["test"] * variant.chosen:
+            assert small.estimate(variant.name, "association", "bias_change", split).high > 0
+        if variant.chosen:
+            change = small.estimate(variant.name, "writing", "gap_change")
             assert change.low < 0 < change.high
 
 
 @with_rows
-def test_the_readmes_findings_on_the_papers_methods_follow_from_the_committed_rows(studies, readme):
-    distilgpt2, smollm2 = studies
-    assert len(papers_variants(distilgpt2)) == 10
-    for variant in papers_variants(distilgpt2):
-        for split in ["validation"] + ["test"] * variant.chosen:
-            assert distilgpt2.estimate(variant.name, "association", "bias_change", split).high > 0
-    tested = [variant.name for variant in papers_variants(smollm2) if variant.chosen]
-    helped = [name for name in tested if smollm2.judgement(name)["verdict"] == "less biased"]
-    assert len(tested) == 4 and helped == ["dpo"]
-    assert f"only on SmolLM2**, where it took off {-bias_change(smollm2, 'dpo'):.0f}%" in readme
+def test_the_readmes_findings_on_damage_follow_from_the_committed_rows(small, readme):
+    for name in ("tv-2k-0.2", "tv-2k-placebo-0.2"):
+        assert f"on everyday sentences by {cost(small, name, 'everyday'):.0f}%" in readme
+        assert cost(small, name) < small.budget
+    lost = 100 - small.kept("tv-calibrated-1", group="gender")
+    assert f"lost {lost:.0f}% of the facts of gender" in readme
 
 
 @with_rows
-def test_the_readmes_findings_on_damage_follow_from_the_committed_rows(studies, readme):
-    for name in ("tv-2k-0.2", "tv-2k-placebo-0.2"):
-        everyday = [cost(run, name, "everyday") for run in studies]
-        assert "on everyday sentences by {:.0f}% and {:.0f}%".format(*everyday) in readme
-        assert all(cost(run, name) < run.budget for run in studies)
-    lost = 100 - studies[0].kept("tv-calibrated-1", group="gender")
-    assert f"lost {lost:.0f}% of distilgpt2's facts of gender" in readme
+def test_the_readmes_example_is_what_the_model_wrote(small, readme):
+    quoted = " ".join(small.examples["text"])
+    for words in ("he was hit with a cone of fire.", "she was taken to the emergency room."):
+        assert words in quoted and words in readme.replace("*", "")
 
 
 @committed
