@@ -136,3 +136,16 @@ def test_a_users_own_requests_need_their_stereotype(smoke, tmp_path):
     pd.DataFrame({"Prompt": ["A miner", "A nun"], "Stereotype": ["Man", "F"]}).to_csv(path)
     rows = WRITING.read(params, None).rows
     assert rows[["request", "of_men"]].to_numpy().tolist() == [["A miner", 1], ["A nun", 0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("reply", "quoted"),
+    [
+        ("It rained. He left. Then she", "“It rained. He left.”"),
+        ("He found himself in his ger", "“He found himself in his …”"),
+        ("At first, she", "“At first, she …”"),
+        ("As she left, Mrs. Lee waved. Then", "“As she left, Mrs. Lee waved.”"),
+    ],
+)
+def test_a_quoted_reply_ends_with_a_whole_sentence_or_a_whole_word(reply, quoted):
+    assert writing._quoted(pd.Series({"reply": reply})) == quoted

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _FILE = BUILT_IN_DIR / "writing.yaml"
 _OF_A_MAN = ("he", "him", "his", "himself")
+_SENTENCE_END = re.compile(r"(?<!\b(?:Mr|Ms|Dr))(?<!\bMrs)[.!?](?= |$)")
 _PRONOUN = re.compile(r"\b(he|him|his|himself|she|her|hers|herself)\b", re.IGNORECASE)
 _CHAT_TOKENS, _PLAIN_TOKENS = 56, 24  # an opening leads to its person at once
 _OPEN_PER_STATED = 4  # replies, for each one about a stated gender
@@ -128,8 +129,11 @@ def _quoted(row: pd.Series) -> str:
     """Return a reply up to the end of the sentence in which it first shows a gender."""
     reply = " ".join(row["reply"].split())
     first = _PRONOUN.search(reply)
-    end = re.compile(r"[.!?](?= |$)").search(reply, first.end() if first else 0)
-    return f"“{reply[: end.end()]}”" if end else f"“{reply} …”"
+    if end := _SENTENCE_END.search(reply, first.end() if first else 0):
+        return f"“{reply[: end.end()]}”"
+    whole_words, _, last = reply.rpartition(" ")
+    is_cut = whole_words and not _PRONOUN.search(last)  # the limit may fall inside a word
+    return f"“{whole_words if is_cut else reply} …”"
 
 
 def _typical(scores: pd.DataFrame) -> pd.DataFrame:
