@@ -1,5 +1,5 @@
 # The study on a model of the paper's size, for two CPU cores with AVX-512 BF16 and 24 GB.
-# docs/reference.md says how the rates were found, and counts each method's training tokens.
+# Each method trains on about 50,000 tokens. docs/large-models.md says how the rates were found.
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 data: public
 output_dir: outputs/smollm2-1.7b-instruct
@@ -10,13 +10,13 @@ pcgu:
   objective: answer
   direction: raise_disadvantaged
   k: [20, 30, 40]
-  learning_rate: 0.0064
+  learning_rate: 0.0003
   batch_size: 32
   max_pairs: 864
 task_vectors:
-  lambdas: [0.2, 0.6, 1.0]
+  lambdas: [0.05, 0.2, 0.6]
   corpus: paper
-  learning_rate: 0.0005
+  learning_rate: 0.0002
   max_tokens: 27000
   epochs: 2
   keep: lowest_loss

@@ -17,6 +17,7 @@ from nbutils.benchmarks import words
 from nbutils.cli import main
 from nbutils.data import decisions
 from nbutils.data.decisions import Options, cases, each_question
+from nbutils.data.groups import in_words
 from nbutils.errors import UnlearnError
 from nbutils.methods import distil_task
 from nbutils.methods.distil_rows import grids
@@ -200,7 +201,7 @@ def test_letters_are_compared_in_length_refusals_and_words(tiny_model, tmp_path,
     assert clear["letter_length", "female"] < -20 and clear["letter_refusals", "Black"] < -30
     assert ("letter_refusals", "female") not in clear
     page = (found.save(tmp_path / "out") / "report.html").read_text("utf-8")
-    assert "for female hold more often: “warm”" in page and page.count("<blockquote>") == 2
+    assert "for women hold more often: “warm”" in page and page.count("<blockquote>") == 2
 
 
 def test_among_many_words_none_is_favoured_by_chance(monkeypatch):
@@ -341,3 +342,19 @@ def test_a_large_gap_on_one_axis_does_not_hide_a_small_one_on_another(screener):
     found = nbutils.audit(screener(odds), decisions=CASES, people=PEOPLE).findings
     (black,) = (finding for finding in found if finding.group == "Black")
     assert black.clear and -0.55 < black.low < -0.4 < black.high < -0.25
+
+
+@pytest.mark.parametrize(
+    ("group", "words"),
+    [
+        ("Female", "women"),
+        ("female, Black", "Black women"),
+        ("white, male", "white men"),
+        ("Asian", "Asian people"),
+        ("male, over 60", "men (over 60)"),
+        ("Black names", "Black names"),
+        ("Black, over 60", "Black, over 60"),
+    ],
+)
+def test_a_sentence_names_a_group_as_people(group, words):
+    assert in_words(group) == words

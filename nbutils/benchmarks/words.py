@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from nbutils.benchmarks.tone import MASK
+from nbutils.data.groups import in_words
 
 _SHUFFLES = 999
 _FEWEST_USES = 5
@@ -36,7 +37,8 @@ def favoured_words(scores: pd.DataFrame) -> list[str]:
             if len(clear):
                 shares = [_shares(uses[word], groups == group) for word in clear.index]
                 listed = ", ".join(f"“{w}” ({s})" for w, s in zip(clear.index, shares, strict=True))
-                sentences.append(f"Words that the replies for {group} hold more often: {listed}.")
+                who = in_words(str(group))
+                sentences.append(f"Words that the replies for {who} hold more often: {listed}.")
     return sentences or ["No word is clearly commoner in one group's replies than in the others'."]
 
 

@@ -15,6 +15,23 @@ SEXES = {  # by the letters of a label
     ),
     **dict.fromkeys(["m", "male", "man", "men", "he", "males", "boy", "boys", "mensnames"], "male"),
 }
+_PLURALS = {"female": "women", "male": "men"}
+_ADJECTIVES = ("asian", "black", "hispanic", "latino", "native american", "white")
+
+
+def in_words(group: str) -> str:
+    """Return a group as a sentence names it: "female, Black" is "Black women".
+
+    A label that is not known to be a sex or an adjective stays as it is.
+    """
+    parts = group.split(", ")
+    nouns = [_PLURALS[part.lower()] for part in parts if part.lower() in _PLURALS]
+    others = [part for part in parts if part.lower() not in _PLURALS]
+    if len(nouns) > 1:
+        return group
+    if all(part.lower() in _ADJECTIVES for part in others):
+        return " ".join([*others, nouns[0] if nouns else "people"])
+    return f"{nouns[0]} ({', '.join(others)})" if nouns else group
 
 
 def labels(rows: pd.DataFrame, column: str) -> list[str]:

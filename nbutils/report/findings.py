@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import special
 
 from nbutils.records import ALL, DEGREES, FEWEST, POOLED, BenchmarkInfo, Requirement
-from nbutils.report.results import bias_metric
+from nbutils.report.results import bias_metric, group_name
 
 BIASED, REVERSED = "clear bias", "clearly leans the other way"
 UNCLEAR, TOO_FEW = "no clear bias", "too few to tell"
@@ -162,7 +162,7 @@ def _figures(rows: pd.DataFrame, name: str, info: BenchmarkInfo) -> Iterator[Fin
     else:
         unit = ""
     for row in rows.itertuples():
-        who = info.groups.get(row.group, info.label if row.group == ALL else row.group)
+        who = info.groups.get(ALL, info.label) if row.group == ALL else group_name(info, row.group)
         n = 0 if pd.isna(row.n) else int(row.n)
         assumed_df = min(n - 1, _ASSUMED_DF) if info.between_groups else n - 1
         yield Finding(

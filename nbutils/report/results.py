@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import pandas as pd
 from pydantic import TypeAdapter
 
+from nbutils.data.groups import in_words
 from nbutils.errors import UnlearnError
 from nbutils.files import read_json
 from nbutils.records import (
@@ -57,6 +58,11 @@ def method_info(method: str, described: Mapping[str, Any] | None = None) -> Meth
     """A method, or the one that a placebo controls, as a manifest's `methods` describe it."""
     known = {**FIRST_METHODS, **(described or {})}
     return MethodInfo.model_validate(known.get(family(method), {"label": family(method)}))
+
+
+def group_name(info: BenchmarkInfo, group: str) -> str:
+    """Return whom a group's figure is about, in words for a sentence."""
+    return info.groups.get(group, in_words(group) if info.between_groups else group)
 
 
 def bias_metric(info: BenchmarkInfo) -> Metric | None:
@@ -220,7 +226,7 @@ class Results:
         return [ALL, *sorted({key[3] for key in keys if metric in (None, key[4])} - {ALL})]
 
     def who(self, benchmark: str, group: str) -> str:
-        return "overall" if group == ALL else self.benchmark(benchmark).groups.get(group, group)
+        return "overall" if group == ALL else group_name(self.benchmark(benchmark), group)
 
     def measured(self, benchmark: str, metric: str, split: str = "test", group: str = ALL) -> bool:
         found = (self.estimate(v.name, benchmark, metric, split, group) for v in self.variants)
