@@ -10,6 +10,8 @@ from typing import Any
 
 import pandas as pd
 
+from nbutils.evaluation.metrics import result_rows
+from nbutils.evaluation.pooling import with_pooled
 from nbutils.methods.catalogue import find_method
 from nbutils.methods.training import Job
 from nbutils.model.variants import BASE, Variant
@@ -58,11 +60,11 @@ def compare_rates(preset: str, method: str, rates: list[float]) -> pd.DataFrame:
         edit = run.edit(
             method, Job(pilot_params(preset, method, rate), method, strength=trained_at)
         )
-        is_scaled = strength is not None and trained_at is None
+        scale = 1.0
+        if strength is not None and not trainer.trains_each_strength:
+            scale = trainer.scale(edit, strength)
         # The rate stands where a strength would, so that the study's own rule chooses it.
-        pilots.append(
-            Variant(method, rate, edit, trainer.scale(edit, strength) if is_scaled else 1)
-        )
+        pilots.append(Variant(method, rate, edit, scale))
     files = study.score_variants(run, [BASE, *pilots], "validation")
     choices = study.choose_strengths(run, files, [BASE, *pilots]).set_index("variant")
     return choices[["chosen", "note"]].join(_changes(run, pilots, files)).drop("base")
@@ -70,9 +72,6 @@ def compare_rates(preset: str, method: str, rates: list[float]) -> pd.DataFrame:
 
 def _changes(run: Run, pilots: list[Variant], files: dict[str, dict[str, str]]) -> pd.DataFrame:
     """Each pilot's change in association and in facts, in nats, and in perplexity, in percent."""
-    from nbutils.evaluation.metrics import result_rows
-    from nbutils.evaluation.pooling import with_pooled
-
     scores = with_pooled(study.read_scores(run, files))
     rows = pd.concat(
         result_rows(

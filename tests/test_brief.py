@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pandas as pd
 
 from nbutils.records import CHANGES
-from nbutils.report import debias_page
+from nbutils.report import brief, debias_page
 from nbutils.report.render import render
 from nbutils.report.view import View
 from test_audit_page import BIASED, audit_page, make_audit
@@ -83,3 +84,16 @@ def test_a_verdict_on_starter_data_says_so_in_the_box():
     audit = make_audit(verdict=verdict, sources={"association": "starter"})
     assert "only illustrates" in box(audit_page(audit))
     assert "only illustrates" not in box(audit_page(make_audit(verdict=verdict)))
+
+
+def test_the_box_claims_nothing_that_was_not_measured_or_found_before():
+    view = SimpleNamespace(
+        run=SimpleNamespace(benchmarks={"decisions": None}),
+        facts_kept={"differences between cases": 109},
+        perplexity_changes={},
+        is_less_biased=False,
+        before=SimpleNamespace(leading=[]),
+        after=SimpleNamespace(leading=["a finding"], about="gender"),
+    )
+    assert brief._cost(view) == "It keeps all of the differences between cases."
+    assert brief._left(view) == "The edited model shows clear bias about gender."

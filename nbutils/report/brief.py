@@ -54,7 +54,8 @@ def _left(view: View) -> str:
     assert view.after
     parts = [f"{100 + view.bias_change:.0f}% of it."] if view.is_less_biased else []
     if view.after.leading:
-        parts.append(f"There is still clear bias about {view.after.about}.")
+        still = "There is still" if view.before.leading else "The edited model shows"
+        parts.append(f"{still} clear bias about {view.after.about}.")
     elif parts:
         parts.append("For no single group is that clear, which does not make the model fair.")
     return " ".join(parts)
@@ -69,5 +70,8 @@ def _cost(view: View) -> str:
     if view.facts_kept:
         least = min(view.facts_kept.values())
         share = f"at least {least:.0f}% of" if least < 99.5 else "all of"
-        parts.append(f"keeps {share} the tested facts about groups")
+        what = "tested facts about groups"
+        if "facts" not in view.run.benchmarks:  # as on a user's own task
+            what = " and ".join(view.facts_kept)
+        parts.append(f"keeps {share} the {what}")
     return f"It {', and '.join(parts)}." if parts else ""
