@@ -126,6 +126,21 @@ def test_an_expected_error_is_one_line(study):
     assert len(done.stderr.splitlines()) == 1
 
 
+def test_what_tornado_logs_as_a_kernel_shuts_down_stays_off_the_terminal(tmp_path):
+    at_exit = (
+        "import atexit, logging\n"
+        "atexit.register(logging.getLogger('tornado.general').error, 'Socket operation')\n"
+        "atexit.register(logging.getLogger('mine').error, 'My own message')\n"
+        "logging.basicConfig(stream=open(os.dup(2), 'w'), force=True)"
+    )
+    cells = [nbformat.v4.new_code_cell(text) for text in ("import os", at_exit)]
+    (tmp_path / "notebooks").mkdir()
+    own = nbformat.v4.new_notebook(cells=cells, metadata=nbformat.read(NOTEBOOKS[0], 4).metadata)
+    nbformat.write(own, tmp_path / "notebooks" / NOTEBOOKS[0].name)
+    done = stages.unlearn("run", "smoke", "--only", "01", cwd=tmp_path)
+    assert "My own message" in done.stderr and "Socket operation" not in done.stderr
+
+
 def papermill(tmp_path, *arguments):
     command = [sys.executable, "-m", "papermill", NOTEBOOKS[0], "out.ipynb"]
     command += ["-f", bundled("params") / "smoke.yaml", *arguments]

@@ -20,6 +20,13 @@ from nbutils.runs.lock import HELD_FOR_US, locked
 from nbutils.runs.manifest import read_manifest, stale_stages
 from nbutils.stages import STAGES, is_switched_on
 
+_KERNEL_OPTIONS = [
+    "--HistoryManager.enabled=False",
+    "--log-level=CRITICAL",
+    # A kernel that is shutting down may close a socket under tornado, which logs a traceback.
+    "--IPKernelApp.exec_lines=import logging; logging.getLogger('tornado').setLevel('CRITICAL')",
+]
+
 
 def stages_named(names: Sequence[str]) -> list[str]:
     """The stages that `--only` names, by number or by name, in their proper order."""
@@ -148,7 +155,7 @@ def _own_kernel(folder: Path) -> Iterator[Path]:
         events = Path(temporary, "progress.jsonl")
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         spec = {
-            "argv": [*command, "--HistoryManager.enabled=False", "--log-level=CRITICAL"],
+            "argv": [*command, *_KERNEL_OPTIONS],
             "display_name": "Python 3",
             "language": "python",
             "env": {HELD_FOR_US: str(folder), EVENTS_FILE: str(events)},
