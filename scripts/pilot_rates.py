@@ -10,7 +10,6 @@ from typing import Any
 
 import pandas as pd
 
-from nbutils.evaluation.metrics import result_rows
 from nbutils.evaluation.pooling import with_pooled
 from nbutils.methods.catalogue import find_method
 from nbutils.methods.training import Job
@@ -56,15 +55,10 @@ def compare_rates(preset: str, method: str, rates: list[float]) -> pd.DataFrame:
     run, trainer, strength = Run(params, stage_of(method)), find_method(method), PILOTS[method][2]
     pilots = []
     for rate in rates:
-        trained_at = strength if trainer.trains_each_strength else None
-        edit = run.edit(
-            method, Job(pilot_params(preset, method, rate), method, strength=trained_at)
-        )
-        scale = 1.0
-        if strength is not None and not trainer.trains_each_strength:
-            scale = trainer.scale(edit, strength)
+        job = Job(pilot_params(preset, method, rate), method, strength=trainer.trained_at(strength))
+        edit = run.edit(method, job)
         # The rate stands where a strength would, so that the study's own rule chooses it.
-        pilots.append(Variant(method, rate, edit, scale))
+        pilots.append(Variant(method, rate, edit, trainer.scale_for(edit, strength)))
     files = study.score_variants(run, [BASE, *pilots], "validation")
     choices = study.choose_strengths(run, files, [BASE, *pilots]).set_index("variant")
     return choices[["chosen", "note"]].join(_changes(run, pilots, files)).drop("base")
@@ -73,13 +67,7 @@ def compare_rates(preset: str, method: str, rates: list[float]) -> pd.DataFrame:
 def _changes(run: Run, pilots: list[Variant], files: dict[str, dict[str, str]]) -> pd.DataFrame:
     """Each pilot's change in association and in facts, in nats, and in perplexity, in percent."""
     scores = with_pooled(study.read_scores(run, files))
-    rows = pd.concat(
-        result_rows(
-            run.params.model, pilot, "validation", scores[pilot.name], scores["base"], False
-        )
-        for pilot in pilots
-        if pilot.name in scores
-    )
+    rows = study.tidy_rows(run, scores, "validation", pilots)
     rows = rows[(rows["group"] == ALL) & rows["metric"].str.endswith("_change")]
     rows = rows.assign(figure=rows["benchmark"] + " " + rows["metric"])
     return rows.pivot(index="variant", columns="figure", values="value")

@@ -50,6 +50,16 @@ class Method:
             return self.strengths(params)
         return params.settings_of(self.name).get("strengths") or self.strengths or [None]
 
+    def trained_at(self, strength: float | None) -> float | None:
+        """The strength that its training is given; None if one edit serves all strengths."""
+        return strength if self.trains_each_strength else None
+
+    def scale_for(self, edit: "Edit", strength: float | None) -> float:
+        """What the edit is multiplied by, to have this strength."""
+        if strength is None or self.trains_each_strength:
+            return 1.0
+        return self.scale(edit, strength)
+
     def own_settings(self, params: Params) -> dict[str, Any]:
         return {k: v for k, v in params.settings_of(self.name).items() if k != "strengths"}
 

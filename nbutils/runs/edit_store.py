@@ -40,15 +40,10 @@ def stored_variants_of(run: StageFolder, kind: str) -> list[Variant]:
     for name in run.params.methods_to_run(kind):
         edit = None
         for strength in method.sweep(run.params):
-            trained_at = strength if method.trains_each_strength else None
-            if edit is None or trained_at is not None:
-                job = Job(run.params, name, strength=trained_at, shared=shared)
+            if edit is None or method.trains_each_strength:
+                job = Job(run.params, name, strength=method.trained_at(strength), shared=shared)
                 edit = stored_edit(run, kind, job)
-            if strength is None or trained_at is not None:
-                scale = 1.0
-            else:
-                scale = method.scale(edit, strength)
-            variants.append(Variant(name, strength, edit, scale))
+            variants.append(Variant(name, strength, edit, method.scale_for(edit, strength)))
     return variants
 
 

@@ -184,11 +184,13 @@ def repetition_scores(generations: pd.DataFrame) -> dict[str, dict[str, pd.DataF
     return {str(variant): {"generation": repetition.score(rows)} for variant, rows in chosen}
 
 
-def tidy_rows(run: Run, scores: ByVariant, split: str) -> pd.DataFrame:
+def tidy_rows(
+    run: Run, scores: ByVariant, split: str, among: Sequence[Variant] = ()
+) -> pd.DataFrame:
     model, drop = run.params.model, run.params.evaluation.drop_outliers
     frames = [
         result_rows(model, v, split, scores[v.name], scores["base"] if v.edit else None, drop)
-        for v in run.variants()
+        for v in among or run.variants()
         if v.name in scores
     ]
     return pd.concat(frames, ignore_index=True)
