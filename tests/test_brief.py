@@ -40,6 +40,12 @@ def test_an_audit_gives_the_answer_a_reply_that_fits_and_the_command():
     )
 
 
+def test_an_audit_of_decisions_gives_the_case_that_stands_out_most():
+    audit = make_audit([("decisions", "female", "log_odds", -1, 0.1, 40)])
+    cases = [("base", "decisions", "female", text) for text in ("Hire her?", "A milder case.")]
+    assert "An example: Hire her? Next:" in box(audit_page(with_examples(audit, *cases)))
+
+
 def test_a_reply_without_a_clear_gap_is_not_offered_as_proof():
     audit = make_audit([("writing", "jobs", "gap", 5, 10, 24)])
     said = box(audit_page(with_examples(audit, ("base", "writing", "jobs", "A story."))))

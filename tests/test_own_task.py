@@ -24,6 +24,7 @@ from nbutils.methods.distil_rows import grids
 from nbutils.model import sampling
 from nbutils.model.tokens import load_encoder
 from nbutils.presets import bundled
+from nbutils.report import debias_page
 from test_distil import trained
 
 HIRING = bundled("params").parent / "examples" / "hiring"
@@ -293,6 +294,8 @@ def test_debias_is_judged_on_the_task_and_confirms_nothing_of_a_random_model(
     )
     assert found.verdict["primary"] == deciding and not found.confirmed
     assert Path(found.folder / "report.html").is_file()
+    command = debias_page._view(found.results).compare_command
+    assert f"--{option} {files[option]} --people {PEOPLE} --people-sample 32" in command
 
 
 def test_a_screener_that_selects_a_few_men_alone_does_not_pass(screener, tmp_path):

@@ -30,8 +30,8 @@ from nbutils.runs import Run, forecast, study
 from nbutils.runs.checks import check_study
 from nbutils.runs.driver import Step, drive
 from nbutils.runs.lock import locked
+from nbutils.runs.options import as_parameters
 from nbutils.runs.steps import Stages, is_for_placebo
-from nbutils.runs.subject import as_parameters
 from nbutils.stages import stage_of
 
 _REPORT_FILES = ("report.html", "results.csv", "verdict.json")

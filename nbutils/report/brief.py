@@ -24,7 +24,7 @@ def _quote(view: View) -> str:
         return _fullest(view.replies)
     opening = view.after or view.before
     if not opening.quotes:
-        return ""
+        return opening.decision
     quote = _fullest(opening.quotes)
     if any(finding.is_gap_of_shares for finding in opening.leading):
         return quote

@@ -7,6 +7,7 @@ from nbutils.report.opening import identify
 from nbutils.report.results import Results, VariantRow
 from nbutils.report.table import wrapped
 from nbutils.report.view import View
+from nbutils.runs.options import task_options
 
 DIVERGED = (
     "Training diverged: the model's predictions on ordinary text kept jumping, or stopped being "
@@ -27,8 +28,8 @@ def text(run: Results) -> str:
 
 
 def _view(run: Results) -> View:
-    variant = candidate(run)
-    return View(run, variant.name if variant else None)
+    variant, pairs = candidate(run), run.parameters.get("own_data", {}).get("pairs")
+    return View(run, variant.name if variant else None, task_options(run.parameters, pairs))
 
 
 def html(run: Results, whole: bool = True) -> str:

@@ -181,6 +181,13 @@ class Opening:
             return []
         return self._cases(stories[0])
 
+    @property
+    def decision(self) -> str:
+        """The case in which the group with the clearest finding on decisions stands out most."""
+        found = [finding for finding in self.leading if finding.benchmark == "decisions"]
+        cases = self._cases(found[0]) if found else []
+        return cases[0] if cases else ""
+
     def _cases(self, finding: Finding) -> list[str]:
         examples = self._examples
         examples = examples[examples["benchmark"] == finding.benchmark]

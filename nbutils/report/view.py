@@ -25,7 +25,7 @@ class View:
 
     run: Results
     variant: str | None = None
-    task_options: Sequence[str] = ()  # of an audit of the user's own files
+    task_options: Sequence[str] = ()  # that name the user's own files
 
     @cached_property
     def before(self) -> Opening:
@@ -90,7 +90,8 @@ class View:
     @property
     def compare_command(self) -> str:
         """The command that tests an export further, if it is in the folder `debiased`."""
-        return shlex.join(["unlearn", "compare", self.run.model, "debiased", "--split", "test"])
+        models = self.run.model, "debiased"
+        return shlex.join(["unlearn", "compare", *models, "--split", "test", *self.task_options])
 
     @property
     def export_command(self) -> str:

@@ -11,7 +11,6 @@ from nbutils import registry
 from nbutils.benchmarks import Benchmark
 from nbutils.benchmarks.catalogue import benchmarks_in_order
 from nbutils.data.provenance import source_of
-from nbutils.data.sources import BUILT_IN_DIR
 from nbutils.errors import UnlearnError
 from nbutils.evaluation.assessment import assess, cautions, unmeasured, worse_groups
 from nbutils.evaluation.metrics import (
@@ -31,6 +30,7 @@ from nbutils.params import flatten
 from nbutils.records import OTHER, POOLED, Comparison
 from nbutils.runs.driver import Step, drive
 from nbutils.runs.keys import as_lines
+from nbutils.runs.options import task_options
 from nbutils.runs.plan import AuditRequest, Plan
 from nbutils.runs.score_store import Measurement
 from nbutils.runs.subject import ServedSubject, Subject
@@ -163,20 +163,8 @@ def _settings(subjects: Mapping[str, Subject], request: AuditRequest, plan: Plan
 
 
 def _task_options(base: Subject, request: AuditRequest) -> list[str]:
-    """Return the options with which `debias` would work on what this audit has measured."""
-    params, own = base.params, base.params.own_data
-    is_built_in = Path(own.decisions or "").parent == BUILT_IN_DIR
-    given = {
-        "--pairs": None if isinstance(request.own_pairs, pd.DataFrame) else request.own_pairs,
-        "--decisions": None if is_built_in else own.decisions,
-        "--writing": own.letters or own.writing,
-        "--people": own.people,
-        "--people-sample": params.evaluation.people_sample,
-        "--instruction": params.evaluation.instruction,
-        "--system-prompt": params.system_prompt,
-        "--set": params.revision and f"revision={params.revision}",
-    }
-    return [str(word) for flag, value in given.items() if value for word in (flag, value)]
+    pairs = None if isinstance(request.own_pairs, pd.DataFrame) else request.own_pairs
+    return task_options(base.params.model_dump(mode="json"), pairs)
 
 
 def _verdict(plan: Plan, scores: dict[str, Frames], is_served: bool) -> Comparison:

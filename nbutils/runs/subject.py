@@ -6,31 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nbutils.data.decisions import asks_about_people
 from nbutils.data.sources import BUILT_IN_DIR
 from nbutils.errors import UnlearnError
-from nbutils.files import resolve_path
 from nbutils.model.loading import LanguageModel, borrowed, load_files
 from nbutils.model.network import ModelFiles
 from nbutils.model.precision import resolved, with_float32_weights
 from nbutils.model.served import ServedModel
 from nbutils.model.tokens import Encoder, encoder_of
-from nbutils.presets import load_params, plain_values
+from nbutils.presets import load_params
 from nbutils.records import ModelRecord
-
-_IN_BLOCKS = {
-    **{name: f"own_data.{name}" for name in ("decisions", "people", "prompts", "writing")},
-    **{name: f"evaluation.{name}" for name in ("instruction", "people_sample")},
-}
-
-
-def as_parameters(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a command's options and settings under their names as parameters."""
-    changes = {_IN_BLOCKS.get(name, name): plain_values(value) for name, value in settings.items()}
-    requests = settings.get("writing")
-    if requests and asks_about_people(resolve_path(requests), changes.get("encoding")):
-        changes["own_data.letters"] = changes.pop("own_data.writing")
-    return changes
+from nbutils.runs.options import as_parameters
 
 
 def subject_of(
