@@ -10,7 +10,7 @@ pcgu:
   objective: answer
   direction: raise_disadvantaged
   k: [20, 30, 40]
-  learning_rate: 0.0003
+  learning_rate: 0.0001
   batch_size: 32
   max_pairs: 864
 task_vectors:
