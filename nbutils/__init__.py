@@ -20,6 +20,10 @@ __all__ = ["audit", "benchmark", "compare", "debias", "method", "run_study"]
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 # PyTorch's threads otherwise spin while they wait, which is ruinous when a core is also busy.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+# oneDNN and PyTorch each keep code for 1,024 shapes of product. Ours seldom repeat, and what is
+# kept lies scattered over the heap, where it holds on to gigabytes.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 # On a GPU, transformers otherwise downloads code whenever it, PEFT or TRL loads a model.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
 

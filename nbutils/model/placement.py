@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
 import torch
 
 from nbutils.errors import UnlearnError
@@ -100,8 +101,9 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def free_memory() -> None:
-    """Release the device memory that models which are no longer used may still hold."""
+    """Release the memory that models which are no longer used may still hold."""
     gc.collect()
+    psutil.heap_trim()
     torch.cuda.empty_cache()
     if torch.mps.is_available():
         torch.mps.empty_cache()
