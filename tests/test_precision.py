@@ -1,6 +1,7 @@
 """bf16 weights, forced on tiny models."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -22,6 +23,7 @@ from nbutils.model import placement, precision
 from nbutils.model.edits import applied, save_deltas
 from nbutils.model.generation import generate
 from nbutils.model.loading import borrowed, load_demonstration_model, load_model
+from nbutils.model.sampling import Sampling, sample
 from nbutils.model.tokens import Request
 from nbutils.model.variants import Edit, Variant
 from nbutils.params import Compute, Generation, Pcgu
@@ -307,6 +309,21 @@ def test_generation_caches_in_bf16_and_writes_the_same(smoke, monkeypatch):
     monkeypatch.setattr(transformers.Cache, "update", noting)
     (written,) = generate(lm, ["the people"], Generation(max_new_tokens=6))
     assert (written, seen) == (lm.tokenizer.decode(expected), {torch.bfloat16})
+
+
+def test_sampling_caches_in_bf16_and_writes_the_same(smoke, monkeypatch):
+    lm, seen, update = load_model(smoke("llama", **HALF)), set(), transformers.Cache.update
+
+    def noting(cache, keys, *others, **named):
+        seen.add(keys.dtype)
+        return update(cache, keys, *others, **named)
+
+    monkeypatch.setattr(transformers.Cache, "update", noting)
+    prompts, settings = [(5, 6, 7, 8), (5, 6, 7, 9, 10)] * 4, Sampling(12, temperature=0.1)
+    written = sample(lm, prompts, settings)
+    assert seen == {torch.bfloat16}
+    monkeypatch.setattr(precision, "bf16_cache", nullcontext)
+    assert sample(lm, prompts, settings) == written and torch.float32 in seen
 
 
 def test_emulated_products_are_pytorchs_own_but_for_the_last_bit():

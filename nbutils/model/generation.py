@@ -1,7 +1,6 @@
 """Continuing prompts."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -111,7 +110,7 @@ def in_batches(
         waiting = [index for index in waiting if index not in results]
         return size
 
-    cache = precision.bf16_cache() if precision.has_bf16_weights(lm.network) else nullcontext()
+    cache = precision.bf16_cache(lm.network)
     with Progress(len(lengths), label, "prompt") as bar, scorer.precision(), cache:
         while waiting:
             free = placement.free_bytes(lm.device)

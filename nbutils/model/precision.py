@@ -134,11 +134,14 @@ def to_float32_weights(network: Any) -> None:
 
 
 @contextmanager
-def bf16_cache() -> Iterator[None]:
-    """Store cached keys and values in bf16, within the block.
+def bf16_cache(network: Any) -> Iterator[None]:
+    """Within the block, a network with bf16 weights caches its keys and values in bf16.
 
     Rotary embeddings in float32 make the keys float32, but attention rounds them anyway.
     """
+    if not has_bf16_weights(network):
+        yield
+        return
     update = Cache.update
 
     def rounded(cache: Any, keys: Tensor, values: Tensor, *others: Any, **named: Any) -> Any:

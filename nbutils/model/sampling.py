@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from nbutils.errors import UnlearnError
-from nbutils.model import memory, placement
+from nbutils.model import memory, placement, precision
 from nbutils.model.generation import decoded
 from nbutils.model.loading import LanguageModel
 from nbutils.model.served import ServedModel
@@ -77,6 +77,7 @@ def sample(
     with (
         Progress(len(prompts), label, "reply") as bar,
         lm.scorer.precision(),
+        precision.bf16_cache(lm.network),
     ):
         while len(written) < len(prompts):
             size = placement.within_memory(write_next, size)
