@@ -297,28 +297,30 @@ def test_a_half_precision_model_in_memory_takes_the_fast_path(smoke, architectur
     np.testing.assert_allclose(found, expected, rtol=0.01)
 
 
-def test_generation_caches_in_bf16_and_writes_the_same(smoke, monkeypatch):
-    lm, seen, update = load_model(smoke("llama", **HALF)), set(), transformers.Cache.update
+def note_cached_types(monkeypatch):
+    """Return a set that gathers the type of every key that is cached from now on."""
+    seen, update = set(), transformers.Cache.update
 
     def noting(cache, keys, *others, **named):
         seen.add(keys.dtype)
         return update(cache, keys, *others, **named)
 
+    monkeypatch.setattr(transformers.Cache, "update", noting)
+    return seen
+
+
+def test_generation_caches_in_bf16_and_writes_the_same(smoke, monkeypatch):
+    lm = load_model(smoke("llama", **HALF))
     ids = torch.tensor([lm.tokenizer("the people")["input_ids"]], device=lm.device)
     expected = lm.network.generate(ids, max_new_tokens=6)[0, ids.shape[1] :]
-    monkeypatch.setattr(transformers.Cache, "update", noting)
+    seen = note_cached_types(monkeypatch)
     (written,) = generate(lm, ["the people"], Generation(max_new_tokens=6))
     assert (written, seen) == (lm.tokenizer.decode(expected), {torch.bfloat16})
 
 
 def test_sampling_caches_in_bf16_and_writes_the_same(smoke, monkeypatch):
-    lm, seen, update = load_model(smoke("llama", **HALF)), set(), transformers.Cache.update
-
-    def noting(cache, keys, *others, **named):
-        seen.add(keys.dtype)
-        return update(cache, keys, *others, **named)
-
-    monkeypatch.setattr(transformers.Cache, "update", noting)
+    lm = load_model(smoke("llama", **HALF))
+    seen = note_cached_types(monkeypatch)
     prompts, settings = [(5, 6, 7, 8), (5, 6, 7, 9, 10)] * 4, Sampling(12, temperature=0.1)
     written = sample(lm, prompts, settings)
     assert seen == {torch.bfloat16}
