@@ -16,7 +16,7 @@ from nbutils.model import loading
 from nbutils.model.checkpoint import locate
 from nbutils.model.edits import applied, deltas
 from nbutils.model.generation import continue_tokens
-from nbutils.model.network import ModelFiles, blocks
+from nbutils.model.network import ModelFiles, blocks, miniature
 from nbutils.model.targets import lora_targets
 from nbutils.model.tokens import Request
 from nbutils.params import Generation
@@ -121,6 +121,21 @@ def run_notebook(path, preset):
         if cell["cell_type"] == "code":
             code = "".join(cell["source"])
             exec(code.replace('"quickstart"', repr(str(preset))), namespace)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_miniature_has_fewer_heads_of_the_same_size(smoke, tmp_path, family):
+    sizes = {"hidden_size": 128, "num_attention_heads": 8, "num_key_value_heads": 4}
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=tiny.VOCABULARY, intermediate_size=200, num_hidden_layers=3, **sizes
+    )
+    whole = transformers.AutoModelForCausalLM.from_config(config)
+    whole.save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    small = miniature(ModelFiles(smoke(model=str(tmp_path / "model"))))
+    assert [getattr(small.config, name) for name in sizes] == [32, 2, 1]
+    assert blocks(small)[0].self_attn.head_dim == blocks(whole)[0].self_attn.head_dim
+    assert all(score < 0 for score in plain_scores(small))
 
 
 @pytest.mark.parametrize(

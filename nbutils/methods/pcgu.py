@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import pandas as pd
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -216,6 +217,8 @@ def _gradients(
         for which, total in enumerate(lm.scorer(batch, weights)):
             _accumulate(partial(total.backward, retain_graph=which == 0), parts, gradients[which])
             totals[which] += total.detach().to(lm.device)
+        # The gradients lie among what a pass has freed, so the heap would grow by gigabytes.
+        psutil.heap_trim()
     return _local_gradients(parts, gradients[0]), _local_gradients(parts, gradients[1]), totals
 
 

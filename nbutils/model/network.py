@@ -1,6 +1,7 @@
 """The transformers network of a checkpoint, whatever its architecture."""
 
 import copy
+import math
 import os
 import textwrap
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ from nbutils.model.adapters import merge_adapters, text_model
 from nbutils.model.checkpoint import Checkpoint, locate
 from nbutils.model.precision import suited_to
 from nbutils.params import Compute, Params
+
+_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3")  # no other size of theirs follows the width
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,18 @@ def miniature(files: ModelFiles) -> Any:
     text.num_hidden_layers = len(kept)
     if hasattr(getattr(config, "vision_config", None), "num_hidden_layers"):
         config.vision_config.num_hidden_layers = 1
+    if text.model_type in _LIKE_LLAMA:
+        _narrow(text)
     torch.manual_seed(params.seed)
     return from_config(config, params).eval()
+
+
+def _narrow(config: Any) -> None:
+    """Keep as few as an eighth of the heads. A notebook holds its miniature while it trains."""
+    sizes = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    factor = math.gcd(8, *(getattr(config, name) for name in sizes))
+    for name in sizes:
+        setattr(config, name, getattr(config, name) // factor)
 
 
 def blocks(network: Any) -> list[torch.nn.Module]:
