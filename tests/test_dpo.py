@@ -7,6 +7,7 @@ import torch
 import stages
 import tiny
 from nbutils.methods import dpo
+from nbutils.methods.dpo_trainer import passes
 from nbutils.model.tokens import Encoder
 
 
@@ -43,3 +44,30 @@ def test_the_adapters_dropout_is_not_switched_off(smoke):
         params = smoke(methods="dpo", dpo__dropout=dropout)
         found.append(next(iter(stages.changes(params, stages.train(params)["dpo"]).values())))
     assert not torch.allclose(*found)
+
+
+def test_small_passes_train_as_the_whole_batch_does(smoke, tmp_path):
+    found = []
+    for tokens in (None, 100):
+        folder = str(tmp_path / str(tokens))
+        params = smoke(
+            methods="dpo", dpo__dropout=0, compute__batch_tokens=tokens, output_dir=folder
+        )
+        found.append(pd.DataFrame(stages.train(params)["dpo"].edit.record["history"]))
+    whole, split = (history[["loss", "margin", "gradient"]] for history in found)
+    assert whole["margin"].abs().max() > 0.001
+    pd.testing.assert_frame_equal(whole, split, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("most_tokens", "shapes"),
+    [(72, [(8, 9)]), (60, [(4, 3), (4, 9)]), (1, [(2, 2), (2, 3), (2, 8), (2, 9)])],
+)
+def test_a_pass_holds_whole_pairs_of_like_length(most_tokens, shapes):
+    lengths = torch.tensor([9, 2, 7, 2, 8, 2, 8, 3])  # four chosen rows, and four rejected
+    mask = (torch.arange(9) < lengths[:, None]).long()
+    pair = torch.arange(4).repeat(2)[:, None].expand(8, 9)
+    parts = passes({"attention_mask": mask, "input_ids": pair}, most_tokens)
+    assert [part["input_ids"].shape for part in parts] == shapes
+    assert sum(part["attention_mask"].sum() for part in parts) == lengths.sum()
+    assert all(torch.equal(*part["input_ids"].chunk(2)) for part in parts)

@@ -101,17 +101,11 @@ def train(lm: LanguageModel, rows: pd.DataFrame, job: Job) -> Any:
 
 
 def _train(lm: LanguageModel, rows: pd.DataFrame, job: Job, checkpoints: Path) -> Any:
-    import datasets  # these three are slow to import
-    from trl import DPOConfig, DPOTrainer
+    import datasets  # these are slow to import
+    from trl import DPOConfig
 
+    from nbutils.methods.dpo_trainer import Trainer
     from nbutils.methods.lora import lora_config
-
-    class OfflineTrainer(DPOTrainer):
-        def _send_telemetry(self) -> None:
-            """TRL reports each training run to the hub. A run on local files needs no network."""
-
-        def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
-            return dataset  # it is in tokens already
 
     params, settings = job.params, job.params.dpo
     datasets.disable_progress_bars()
@@ -145,7 +139,8 @@ def _train(lm: LanguageModel, rows: pd.DataFrame, job: Job, checkpoints: Path) -
     log = StepLog(checkpoints, settings.steps, params, job.label)
     job.history, job.examples = log.history, min(len(rows), settings.steps * settings.batch_size)
     tracker = _Tracker(checkpoints, log)
-    trainer = OfflineTrainer(
+    trainer = Trainer(
+        batch_tokens=params.compute.batch_tokens,
         model=lm.network,
         args=config,
         train_dataset=datasets.Dataset.from_list(preference_tokens(lm.encoder, rows)),

@@ -26,7 +26,7 @@ _ADVICE = {
         "Use task_vectors.tuning: lora, fewer calibrated.layers, compute.gradient_checkpointing, "
         "or more GPUs."
     ),
-    "dpo": "Lower dpo.batch_size, or use compute.gradient_checkpointing or more GPUs.",
+    "dpo": "Set compute.batch_tokens, or use compute.gradient_checkpointing or more GPUs.",
     "evaluation": "Use more GPUs or a smaller model, or set evaluation.wikitext_tokens.",
     "main memory": "It holds a copy of the edited weights: use a node with more.",
 }
@@ -75,10 +75,11 @@ def needs(files: ModelFiles) -> dict[str, float]:
     tokens = compute.batch_tokens or TREE_NODES
     token = _training_bytes(config, compute, half)
     float32_token = _training_bytes(config, compute, half=False)
+    dpo_batch = params.dpo.batch_size * params.dpo.max_length
     needed = {
         "pcgu": 3 * reduced + 2 * matrices + tokens * token,
         "task_vectors": weights + tokens * token,
-        "dpo": weights + token * params.dpo.batch_size * params.dpo.max_length,
+        "dpo": weights + token * min(dpo_batch, compute.batch_tokens or dpo_batch),
         "evaluation": weights + (matrices or original) + _page_bytes(config, params, device),
     }
     if processes > 1:
