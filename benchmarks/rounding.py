@@ -5,14 +5,10 @@ It scores a model, and the model with a small task vector negated, in float32 an
 
 import argparse
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import pandas as pd
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbutils.benchmarks import redditbias
 from nbutils.benchmarks.catalogue import find_benchmark
@@ -22,7 +18,7 @@ from nbutils.files import default_data_dir, write_json
 from nbutils.methods.catalogue import find_method
 from nbutils.methods.outcome import fit
 from nbutils.methods.training import Job
-from nbutils.model import forward, placement
+from nbutils.model import forward
 from nbutils.model.edits import applied
 from nbutils.model.loading import load_model
 from nbutils.model.variants import BASE, Edit, Variant
@@ -32,16 +28,6 @@ from nbutils.presets import load_params
 ROWS = {"redditbias": 150, "stereoset": 48, "crows_pairs": 54, "piqa": 24}
 WIKITEXT_TOKENS, TRAINING_SENTENCES = 1000, 320
 Scores = dict[str, list[pd.DataFrame]]  # by benchmark: the base model's, then the variant's
-
-
-class EmulatedProducts(TorchDispatchMode):
-    """bf16 products as a GPU makes them, but quickly on a CPU: summed in float32, then rounded."""
-
-    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_product = func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-        if is_product and args[0].dtype == torch.bfloat16:
-            return func(*(matrix.float() for matrix in args), **kwargs or {}).bfloat16()
-        return func(*args, **kwargs or {})
 
 
 def in_precision(params: Params, precision: str) -> Params:
@@ -69,9 +55,8 @@ def score(params: Params, variant: Variant, scale: int) -> Scores:
     pages = find_benchmark("wikitext")
     tables["wikitext"] = pages.reduce(pages.read(params, "test"), params, "test", lm.encoder)
     scores: Scores = {name: [] for name in tables}
-    emulates = lm.scorer.half_type and not placement.is_fast_at_bf16(lm.device.type)
     for each in (BASE, variant):
-        with applied(lm, each), EmulatedProducts() if emulates else nullcontext():
+        with applied(lm, each):
             for name, table in tables.items():
                 rows = table.rows.reset_index(drop=True)
                 scores[name].append(find_benchmark(name).score(lm, rows, params))

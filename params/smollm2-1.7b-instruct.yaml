@@ -5,7 +5,7 @@ data: public
 output_dir: outputs/smollm2-1.7b-instruct
 methods: [pcgu, tv-14k, tv-2k, dpo, distil]
 placebo: [distil]
-compute: {batch_tokens: 384, checkpoint_minutes: 10}
+compute: {precision: bf16-weights, batch_tokens: 384, checkpoint_minutes: 10}
 pcgu:
   objective: answer
   direction: raise_disadvantaged

@@ -12,10 +12,8 @@ import transformers
 
 import nbutils
 import plain
-import rounding
 import stages
 import tiny
-from nbutils import registry
 from nbutils.files import write_json
 from nbutils.methods import pcgu
 from nbutils.methods.catalogue import find_method
@@ -248,9 +246,7 @@ def test_pcgu_resumes_to_the_same_edit(smoke, tmp_path, monkeypatch):
     torch.testing.assert_close(found, stages.changes(whole, expected), rtol=0, atol=0)
 
 
-def test_what_changes_weights_in_place_gets_float32(smoke, bf16_model, monkeypatch):
-    monkeypatch.setattr(registry, "methods", dict(registry.methods))
-
+def test_what_changes_weights_in_place_gets_float32(smoke, bf16_model, no_plugins):
     @nbutils.method("nudge")
     def nudge(lm):
         lm.network.model.layers[0].mlp.up_proj.weight.data += 1e-6
@@ -264,9 +260,7 @@ def test_what_changes_weights_in_place_gets_float32(smoke, bf16_model, monkeypat
         assert not find_method(name).bf16_weights(full)
 
 
-def test_a_plug_in_that_takes_bf16_has_its_adapter_merged_in_float32(smoke, monkeypatch):
-    monkeypatch.setattr(registry, "methods", dict(registry.methods))
-
+def test_a_plug_in_that_takes_bf16_has_its_adapter_merged_in_float32(smoke, no_plugins):
     @nbutils.method("faint", bf16_weights=lambda params: True)
     def faint(lm):
         assert precision.half_type(lm.network) == torch.bfloat16
@@ -326,12 +320,3 @@ def test_sampling_caches_in_bf16_and_writes_the_same(smoke, monkeypatch):
     assert seen == {torch.bfloat16}
     monkeypatch.setattr(precision, "bf16_cache", nullcontext)
     assert sample(lm, prompts, settings) == written and torch.float32 in seen
-
-
-def test_emulated_products_are_pytorchs_own_but_for_the_last_bit():
-    torch.manual_seed(0)
-    bias, a, b = (torch.randn(size).bfloat16() for size in [(64,), (64, 64), (64, 64)])
-    with rounding.EmulatedProducts():
-        emulated = torch.addmm(bias, a, b)
-    assert emulated.dtype == torch.bfloat16
-    assert (emulated == torch.addmm(bias, a, b)).float().mean() > 0.99

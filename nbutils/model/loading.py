@@ -13,7 +13,7 @@ import transformers
 from transformers.activations import NewGELUActivation
 
 from nbutils.errors import UnlearnError
-from nbutils.model import memory, precision, scoring
+from nbutils.model import emulation, memory, precision, scoring
 from nbutils.model.checkpoint import Checkpoint
 from nbutils.model.forward import Scorer, fast_path_is_exact
 from nbutils.model.network import ModelFiles, miniature, read_network
@@ -167,6 +167,8 @@ def _wrap(
     is_sharded = network.device.type == "meta"
     bf16 = precision.resolved(compute) != "float32" if is_sharded else compute.precision == "bf16"
     scorer = Scorer(network, fast, memory.default_batch_tokens(compute), bf16, sliced)
+    if (bf16 or scorer.half_type) and network.device.type == "cpu" and emulation.is_needed():
+        emulation.install()
     memory.size_batches(scorer, compute)
     return LanguageModel(network, encoder, scorer, source)
 

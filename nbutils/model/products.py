@@ -29,8 +29,12 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     )
     is_large = weight.ndim == 2 and weight.numel() >= _SMALLEST and inputs.numel() > 0
     if is_plain and is_large and _is_usable() and not torch.is_autocast_enabled("cpu"):
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return onednn_linear(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def in_layers(device: torch.device) -> AbstractContextManager:
