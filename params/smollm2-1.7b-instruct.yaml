@@ -1,4 +1,4 @@
-# The study on a model of the paper's size, for two CPU cores with AVX-512 BF16 and 24 GB.
+# The study on a model of the paper's size, for 24 GB and two CPU cores, best with AVX-512 BF16.
 # Each method trains on about 50,000 tokens. docs/large-models.md says how the rates were found.
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 data: public
@@ -10,7 +10,7 @@ pcgu:
   objective: answer
   direction: raise_disadvantaged
   k: [20, 30, 40]
-  learning_rate: 0.0001
+  learning_rate: 0.0002
   batch_size: 32
   max_pairs: 864
 task_vectors:

@@ -1,13 +1,8 @@
 """Choose a learning rate for one of the paper's methods, from pilots on validation data.
 
-A pilot trains on an eighth of the preset's text. Its rate is chosen by the rule that chooses a
-strength. No test data is scored.
-
-A task vector's and DPO's pilots take all the steps, on smaller batches. Adam moves further on whole
+A pilot takes as many steps as the preset's training, on batches an eighth of the size. Its rate is
+chosen by the rule that chooses a strength. No test data is scored. Adam moves further on whole
 batches, so give DPO, which has no strength to make up for that, half of its pilot's rate.
-
-PCGU picks other vectors from a small batch, so its pilot takes a few whole ones, at the first rate.
-Its steps are plain sums, so that edit is scaled up to stand for a whole training at each rate.
 """
 
 import argparse
@@ -29,17 +24,17 @@ from nbutils.stages import stage_of
 
 SHRINKING = 8
 BENCHMARKS = [*ASSOCIATIONS, "facts", "wikitext", "fiction", "everyday"]
-# Each method's block of parameters, those that a pilot shrinks, and the paper's usual strength.
+# Each method's block of parameters, the one that limits its data, and the paper's usual strength.
 PILOTS = {
-    "pcgu": ("pcgu", ["max_pairs"], 30),
-    "tv-2k": ("task_vectors", ["batch_size", "max_tokens"], 0.6),
-    "dpo": ("dpo", ["batch_size"], None),
+    "pcgu": ("pcgu", "max_pairs", 30),
+    "tv-2k": ("task_vectors", "max_tokens", 0.6),
+    "dpo": ("dpo", None, None),
 }
 
 
 def pilot_params(preset: str, method: str, rate: float) -> Params:
     whole = load_params(preset)
-    block, shrunk, _ = PILOTS[method]
+    block, limit, _ = PILOTS[method]
     changes: dict[str, Any] = {
         "output_dir": f"{whole.folder}-pilots/{method}",
         "methods": [method],
@@ -48,18 +43,9 @@ def pilot_params(preset: str, method: str, rate: float) -> Params:
         f"{block}.learning_rate": rate,
     }
     for name, value in getattr(whole, block):
-        if name in shrunk and value is not None:
+        if name in ("batch_size", limit) and value is not None:
             changes[f"{block}.{name}"] = max(value // SHRINKING, 1)
-    if method == "pcgu" and (pairs := changes.get("pcgu.max_pairs")):
-        size = whole.pcgu.batch_size
-        changes["pcgu.max_pairs"] = max(pairs // size, 1) * size  # whole batches alone
     return load_params(preset, changes)
-
-
-def _stretch(preset: str, pilot: Params) -> float:
-    """How many times as long as this pilot's PCGU the preset's trains."""
-    whole, few = load_params(preset).pcgu.max_pairs, pilot.pcgu.max_pairs
-    return whole / few if whole and few else 1.0
 
 
 def compare_rates(preset: str, method: str, rates: list[float]) -> pd.DataFrame:
@@ -69,13 +55,10 @@ def compare_rates(preset: str, method: str, rates: list[float]) -> pd.DataFrame:
     run, trainer, strength = Run(params, stage_of(method)), find_method(method), PILOTS[method][2]
     pilots = []
     for rate in rates:
-        trained = params if method == "pcgu" else pilot_params(preset, method, rate)
-        edit = run.edit(method, Job(trained, method, strength=trainer.trained_at(strength)))
-        scale = trainer.scale_for(edit, strength)
-        if method == "pcgu":
-            scale *= _stretch(preset, params) * rate / rates[0]
+        job = Job(pilot_params(preset, method, rate), method, strength=trainer.trained_at(strength))
+        edit = run.edit(method, job)
         # The rate stands where a strength would, so that the study's own rule chooses it.
-        pilots.append(Variant(method, rate, edit, scale))
+        pilots.append(Variant(method, rate, edit, trainer.scale_for(edit, strength)))
     files = study.score_variants(run, [BASE, *pilots], "validation")
     choices = study.choose_strengths(run, files, [BASE, *pilots]).set_index("variant")
     return choices[["chosen", "note"]].join(_changes(run, pilots, files)).drop("base")
