@@ -115,17 +115,17 @@ def test_two_served_models_are_compared(task):
 
 
 def test_a_server_that_fails_midway_loses_nothing(task):
-    answered = []
+    # It stays down until it is mended, however many requests are on their way when it fails.
+    answers_left = threading.Semaphore(50)
 
     def failing(body):
-        answered.append(body)
-        return (500, {}) if 50 < len(answered) <= 60 else screen(body)
+        return screen(body) if answers_left.acquire(blocking=False) else (500, {})
 
     with serving(failing) as (address, seen):
         with pytest.raises(UnlearnError, match="HTTP 500") as failure:
             nbutils.audit("biased", endpoint=address, **task)
         assert KEY not in str(failure.value)
-        answered += [None] * 10
+        answers_left.release(2 * 96)
         seen.clear()
         nbutils.audit("biased", endpoint=address, **task)
         assert len(seen) == 96 - 50
