@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from nbutils.records import ALL, CHANGES
-from nbutils.report.findings import ratio
+from nbutils.report.findings import BIASED, REVERSED, ratio
 from nbutils.report.opening import STARTER, Opening, listed
 from nbutils.report.results import Results, grown_groups
 from nbutils.report.table import percent, percent_change, share
@@ -174,12 +174,17 @@ class View:
         return f"{change}, from {old:.2f} to {new:.2f} {info.unit}"
 
     def _bias_left(self, after: Opening) -> str:
-        old = [f.clear for f in self.before.findings if not f.second_opinion]
-        new = [f.clear for f in after.findings if not f.second_opinion]
+        old = [f.status for f in self.before.findings if not f.second_opinion]
+        new = [f.status for f in after.findings if not f.second_opinion]
         if not old:
             return ""
-        counts = f"clear bias in {sum(new)} of {len(old)} checks, where there was in {sum(old)}"
-        return f"{counts}. It is still about {after.about}" if sum(new) else counts
+        was, left = old.count(BIASED), new.count(BIASED)
+        sentences = [f"clear bias in {left} of {len(old)} checks, where there was in {was}"]
+        if left:
+            sentences.append(f"It is still about {after.about}")
+        if REVERSED in new:
+            sentences.append(f"It clearly leans the other way in {new.count(REVERSED)}")
+        return ". ".join(sentences)
 
     def _perplexities(self) -> str:
         costs = [f"{text} {percent(change)}" for text, change in self.perplexity_changes.items()]
