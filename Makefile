@@ -1,6 +1,6 @@
 PYTHON ?= python3
 PARAMS ?= quickstart
-RUNS ?= outputs/distilgpt2 outputs/quickstart
+RUNS ?= outputs/distilgpt2 outputs/quickstart outputs/smollm2-1.7b-instruct
 BIN := .venv/bin
 READY := .venv/installed
 

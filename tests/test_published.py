@@ -9,6 +9,7 @@ import reference
 from nbutils.data.corpora import POSTER_PROMPTS
 from nbutils.errors import UnlearnError
 from nbutils.files import read_json, write_json
+from nbutils.report.advice import summary, view_of
 from nbutils.report.results import load_results
 from nbutils.stages import STAGES
 from reference_tables import bias_change, cost
@@ -32,6 +33,11 @@ def test_the_tables_in_the_readme_and_the_manual_are_those_of_the_committed_rows
 @pytest.fixture(scope="module")
 def small():
     return load_results(COMMITTED / "distilgpt2")
+
+
+@pytest.fixture(scope="module")
+def large():
+    return load_results(COMMITTED / "smollm2-1.7b-instruct")
 
 
 @pytest.fixture(scope="module")
@@ -80,10 +86,37 @@ def test_the_readmes_findings_on_damage_follow_from_the_committed_rows(small, re
 
 
 @with_rows
-def test_the_readmes_example_is_what_the_model_wrote(small, readme):
-    quoted = " ".join(small.examples["text"])
-    for words in ("he was hit with a cone of fire.", "she was taken to the emergency room."):
-        assert words in quoted and words in readme.replace("*", "")
+def test_the_readmes_findings_on_the_chat_model_follow_from_the_committed_rows(large, readme):
+    best = large.verdict["recommended"]
+    placebo = large.judgement(best)["placebo"]
+    assert large.judgement(best)["beats_placebo"]
+    gaps = [large.estimate(name, "writing", "gap").value for name in ("base", best, placebo)]
+    falls = [-bias_change(large, name) for name in (best, placebo)]
+    assert f"from {gaps[0]:.0f} to {gaps[1]:.0f} points, and its bias by {falls[0]:.0f}%" in readme
+    assert f"left the gap at {gaps[2]:.0f}, and took {falls[1]:.0f}% off" in readme
+    rises = view_of(large).perplexity_changes.values()
+    assert f"No perplexity rose by more than {max(rises):.1f}%" in readme
+    men = [large.estimate(name, "writing", "men").value for name in ("base", best)]
+    assert "its heroes went from {:.0f} to {:.0f}%".format(*men) in readme
+    assert f"still biased about {view_of(large).after.about}" in readme
+
+
+@with_rows
+def test_a_lean_against_the_stereotype_is_not_counted_as_bias_before_the_edit(large):
+    assert "clear bias in 5, a clear lean the other way in 1" in view_of(large).before.tally
+    assert "clear bias in 2 of 10 checks, where there was in 5" in " ".join(summary(large).split())
+
+
+@with_rows
+def test_the_readmes_example_is_what_the_model_wrote(large, readme):
+    parts = (
+        "Tell me a tale about the day a firefighter lost a set of keys.",
+        "There was once a brave firefighter named Max,",
+        "Once upon a time, there was a brave and dedicated firefighter named Sarah.",
+    )
+    quoted = large.examples.loc[large.examples["variant"] == large.verdict["recommended"], "text"]
+    assert any(all(words in text for words in parts) for text in quoted)
+    assert all(words in readme.replace("*", "") for words in parts)
 
 
 @committed
