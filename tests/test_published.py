@@ -9,7 +9,7 @@ import reference
 from nbutils.data.corpora import POSTER_PROMPTS
 from nbutils.errors import UnlearnError
 from nbutils.files import read_json, write_json
-from nbutils.report.advice import in_brief, view_of
+from nbutils.report.advice import view_of
 from nbutils.report.results import load_results
 from nbutils.stages import STAGES
 from reference_tables import bias_change, cost
@@ -103,10 +103,10 @@ def test_the_readmes_findings_on_the_chat_model_follow_from_the_committed_rows(l
 
 @with_rows
 def test_a_lean_against_the_stereotype_is_not_counted_as_bias_before_the_edit(large):
-    assert "clear bias in 5, a clear lean the other way in 1" in view_of(large).before.tally
-    assert "clear bias in 2 of 10 checks, where there was in 5" in in_brief(large).replace(
-        "\n  ", " "
-    )
+    view = view_of(large)
+    left = dict(view.changes)["What is left"]
+    assert "clear bias in 5, a clear lean the other way in 1" in view.before.tally
+    assert "clear bias in 2 of 10 checks, where there was in 5" in left
 
 
 @with_rows
