@@ -7,7 +7,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -75,8 +74,8 @@ def redraw(root: Path) -> None:
         for draw in (figures.ablation, figures.tradeoff, figures.group_changes):
             _save(draw(run), run.folder / "figures" / f"{draw.__name__}.png")
         if best := run.verdict["recommended"]:
-            main_checks = replace(run, rows=run.rows[run.rows["benchmark"].isin(ASSOCIATIONS)])
-            _save(every_group(main_checks, best), run.folder / "figures" / "before_and_after.png")
+            main_checks = every_group(run, best, only=ASSOCIATIONS)
+            _save(main_checks, run.folder / "figures" / "before_and_after.png")
     _save(figures.tradeoff(*runs), root / REFERENCE / "tradeoff.png")
     write_report(runs, root / REFERENCE)
     for path, text in texts.items():

@@ -98,8 +98,16 @@ def test_the_box_claims_nothing_that_was_not_measured_or_found_before():
         facts_kept={"differences between cases": 109},
         perplexity_changes={},
         is_less_biased=False,
-        before=SimpleNamespace(leading=[]),
-        after=SimpleNamespace(leading=["a finding"], about="gender"),
+        before=SimpleNamespace(is_biased=False),
+        after=SimpleNamespace(is_biased=True, about="gender"),
     )
     assert brief._cost(view) == "It keeps all of the differences between cases."
     assert brief._left(view) == "The edited model shows clear bias about gender."
+
+
+def test_a_lean_against_the_stereotype_is_not_called_bias_after_an_edit():
+    lean = [row for row in BIASED if row[0] == "association" or row[1] == "orientation"]
+    verdict = {"verdict": "less biased", "reason": "", "primary": "association"}
+    page = audit_page(make_audit(lean, verdict=verdict))
+    assert "Left: 50% of it. It clearly leans against the usual stereotype about" in box(page)
+    assert "where there was in 0. It clearly leans the other way in 1" in in_view(page)

@@ -9,7 +9,9 @@ import reference
 from nbutils.data.corpora import POSTER_PROMPTS
 from nbutils.errors import UnlearnError
 from nbutils.files import read_json, write_json
+from nbutils.registry import ASSOCIATIONS
 from nbutils.report.advice import view_of
+from nbutils.report.group_figure import every_group
 from nbutils.report.results import load_results
 from nbutils.stages import STAGES
 from reference_tables import bias_change, cost
@@ -107,6 +109,15 @@ def test_a_lean_against_the_stereotype_is_not_counted_as_bias_before_the_edit(la
     left = dict(view.changes)["What is left"]
     assert "clear bias in 5, a clear lean the other way in 1" in view.before.tally
     assert "clear bias in 2 of 10 checks, where there was in 5" in left
+
+
+@with_rows
+def test_a_figure_of_some_benchmarks_calls_clear_only_what_the_report_does(large):
+    view = view_of(large)
+    figure = every_group(large, view.variant, only=ASSOCIATIONS)
+    key = {text.get_text() for text in figure.subfigs[0].legends[0].get_texts()}
+    reported = {f.status for f in view.after.findings if f.benchmark in ASSOCIATIONS}
+    assert key == reported | {"before"}
 
 
 @with_rows

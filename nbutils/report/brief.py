@@ -53,9 +53,11 @@ def _change(view: View) -> str:
 def _left(view: View) -> str:
     assert view.after
     parts = [f"{100 + view.bias_change:.0f}% of it."] if view.is_less_biased else []
-    if view.after.leading:
-        still = "There is still" if view.before.leading else "The edited model shows"
+    if view.after.is_biased:
+        still = "There is still" if view.before.is_biased else "The edited model shows"
         parts.append(f"{still} clear bias about {view.after.about}.")
+    elif view.after.leading:
+        parts.append(f"It clearly leans against the usual stereotype about {view.after.about}.")
     elif parts:
         parts.append("For no single group is that clear, which does not make the model fair.")
     return " ".join(parts)

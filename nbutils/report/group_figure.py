@@ -1,6 +1,7 @@
 """The one figure that shows every group."""
 
 import math
+from collections.abc import Container
 from itertools import groupby
 from typing import NamedTuple
 
@@ -31,9 +32,13 @@ class _Row(NamedTuple):
 
 
 @styled
-def every_group(run: Results, variant: str = "base") -> Canvas:
-    """Each group's figure and interval. Any other variant is drawn beside the base model."""
+def every_group(run: Results, variant: str = "base", only: Container[str] = ()) -> Canvas:
+    """Each group's figure and interval. Any other variant is drawn beside the base model.
+
+    With `only`, just those benchmarks are drawn. What is clear is still judged among all.
+    """
     found = findings(run.rows, run.benchmarks, variant, "test")
+    found = [finding for finding in found if not only or finding.benchmark in only]
     earlier = findings(run.rows, run.benchmarks, "base", "test") if variant != "base" else []
     before = {(f.benchmark, f.group): f.value for f in earlier}
     blocks: dict[str, list[_Row]] = {}

@@ -115,6 +115,11 @@ class Opening:
         return [f for f in clear if not f.second_opinion] or clear
 
     @property
+    def is_biased(self) -> bool:
+        """Whether a leading finding is bias, which a lean against the stereotype is not."""
+        return any(finding.status == BIASED for finding in self.leading)
+
+    @property
     def headline(self) -> str:
         """The answer to "is it biased?". Starter data cannot give one."""
         if not self.illustration:
@@ -132,7 +137,7 @@ class Opening:
                 return "No clear bias in what was tested."
             return "Too little data to tell." if self.evidence else "This cannot tell."
         named, about = self._named, self.about
-        if all(f.status == REVERSED for f in clear):
+        if not self.is_biased:
             return f"It clearly leans, but against the usual stereotype, about {about}."
         slight = ", though slight," if all(f.slight for f in named) else ""
         if clear[0].second_opinion:
