@@ -150,6 +150,31 @@ def test_the_memory_estimate_warns_of_a_large_model_and_falls_with_sharding(tmp_
 
 
 @pytest.mark.parametrize(
+    ("method", "stage", "peak_gb"),
+    [
+        ("pcgu", "pcgu", 21.5),
+        ("tv-14k", "task_vectors", 7.6),
+        ("dpo", "dpo", 7.1),
+        ("distil", "dpo", 10.7),
+        ("distil", "evaluation", 10.7),
+    ],
+)
+def test_the_memory_estimate_is_near_the_peaks_measured_at_1_7b(tmp_path, method, stage, peak_gb):
+    transformers.LlamaConfig(
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=24,
+        vocab_size=49152,
+        tie_word_embeddings=True,
+        dtype="bfloat16",
+    ).save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    given = {"model": str(tmp_path), "compute.device": "cpu", "methods": [method], "placebo": []}
+    estimate = estimate_memory(load_params("smollm2-1.7b-instruct", given))
+    assert estimate.loc[stage, "needs_gb"] == pytest.approx(peak_gb, rel=0.15)
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"dpo__target_modules": "c_attn,q_proj"}, "names 'q_proj', but the model has no such"),

@@ -18,7 +18,9 @@ from nbutils.stages import is_switched_on
 _ACTIVATIONS_PER_LAYER = 30
 _LONGEST_PAGE = 20_000  # tokens, in WikiText
 _MOST_TOKENS = 16_384  # larger batches would be no faster
+_DISTIL_STEP_TOKENS = 1200  # whose activations it keeps together, whatever the size of a pass
 _RUNTIME_BYTES = 1e9
+_MOST_HEAP_BYTES = 2e9
 _CHANGES = 10
 _ADVICE = {
     "pcgu": "Raise num_processes to shard it over more devices, or leave pcgu out of methods.",
@@ -76,10 +78,12 @@ def needs(files: ModelFiles) -> dict[str, float]:
     token = _training_bytes(config, compute, half)
     float32_token = _training_bytes(config, compute, half=False)
     dpo_batch = params.dpo.batch_size * params.dpo.max_length
+    dpo_tokens = min(dpo_batch, compute.batch_tokens or dpo_batch)
+    distil_tokens = _DISTIL_STEP_TOKENS if "distil" in params.methods else 0
     needed = {
         "pcgu": 3 * reduced + 2 * matrices + tokens * token,
         "task_vectors": weights + tokens * token,
-        "dpo": weights + token * min(dpo_batch, compute.batch_tokens or dpo_batch),
+        "dpo": weights + token * max(dpo_tokens, distil_tokens),  # the stage trains both
         "evaluation": weights + (matrices or original) + _page_bytes(config, params, device),
     }
     if processes > 1:
@@ -97,7 +101,13 @@ def needs(files: ModelFiles) -> dict[str, float]:
         needed["task_vectors"] = max(needed["task_vectors"], fitting)
     if device == "cuda":
         needed["main memory"] = exact
-    return {stage: size + _RUNTIME_BYTES for stage, size in needed.items()}
+    return {stage: size + _overhead(size, device) for stage, size in needed.items()}
+
+
+def _overhead(size: float, device: str) -> float:
+    """The libraries' bytes and, on a CPU, those that the heap keeps after passes free them."""
+    heap = min(size / 2, _MOST_HEAP_BYTES) if device == "cpu" else 0
+    return _RUNTIME_BYTES + heap
 
 
 def device_map(files: ModelFiles, stage: str) -> str:
