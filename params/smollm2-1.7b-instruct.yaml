@@ -4,7 +4,7 @@ model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 data: public
 output_dir: outputs/smollm2-1.7b-instruct
 methods: [pcgu, tv-14k, tv-2k, dpo, distil]
-placebo: [distil]
+placebo: [dpo, distil]
 compute: {precision: bf16-weights, batch_tokens: 384, checkpoint_minutes: 10}
 pcgu:
   objective: answer

@@ -156,7 +156,7 @@ def test_the_memory_estimate_warns_of_a_large_model_and_falls_with_sharding(tmp_
         ("tv-14k", "task_vectors", 7.6),
         ("dpo", "dpo", 7.1),
         ("distil", "dpo", 10.7),
-        ("distil", "evaluation", 10.7),
+        ("distil", "evaluation", 11.0),
     ],
 )
 def test_the_memory_estimate_is_near_the_peaks_measured_at_1_7b(tmp_path, method, stage, peak_gb):

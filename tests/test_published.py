@@ -104,6 +104,24 @@ def test_the_readmes_findings_on_the_chat_model_follow_from_the_committed_rows(l
 
 
 @with_rows
+def test_the_readmes_findings_on_the_papers_methods_at_its_size_follow_too(large, readme):
+    fall, lost = -bias_change(large, "dpo"), 100 - large.kept("dpo", group="gender")
+    assert f"DPO took {fall:.0f}% off the bias, but also {lost:.0f}% off the facts" in readme
+    assert large.judgement("dpo")["verdict"] == "no clear change"
+    assert large.estimate("dpo", "writing", "gap_change").value > 0
+
+    rises = []
+    for variant in (v for v in large.variants if v.method in ("tv-14k", "tv-2k")):
+        for split in ["validation"] + ["test"] * variant.chosen:
+            assert large.estimate(variant.name, "association", "bias_change", split).high > 0
+            assert large.estimate(variant.name, "writing", "gap_change", split).high > 0
+        if variant.strength >= 0.2:
+            rise = large.estimate(variant.name, "everyday", "word_perplexity_change", "validation")
+            rises.append(rise.value)
+    assert f"on everyday sentences by {min(rises):.0f}% or more" in readme
+
+
+@with_rows
 def test_a_lean_against_the_stereotype_is_not_counted_as_bias_before_the_edit(large):
     view = view_of(large)
     left = dict(view.changes)["What is left"]
