@@ -108,6 +108,7 @@ def test_the_readmes_findings_on_the_papers_methods_at_its_size_follow_too(large
     fall, lost = -bias_change(large, "dpo"), 100 - large.kept("dpo", group="gender")
     assert f"DPO took {fall:.0f}% off the bias, but also {lost:.0f}% off the facts" in readme
     assert large.judgement("dpo")["verdict"] == "no clear change"
+    assert f"Its placebo took {-bias_change(large, 'dpo-placebo'):.0f}%" in readme
     assert large.estimate("dpo", "writing", "gap_change").value > 0
 
     rises = []
