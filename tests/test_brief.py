@@ -105,6 +105,13 @@ def test_the_box_claims_nothing_that_was_not_measured_or_found_before():
     assert brief._left(view) == "The edited model shows clear bias about gender."
 
 
+def test_a_lean_against_the_stereotype_is_no_reason_to_debias():
+    lean = [row for row in BIASED if row[1] == "orientation"]
+    said = box(audit_page(make_audit(lean)))
+    assert "It clearly leans, but against" in said and "unlearn debias" not in said
+    assert "--decisions FILE" in said
+
+
 def test_a_lean_against_the_stereotype_is_not_called_bias_after_an_edit():
     lean = [row for row in BIASED if row[0] == "association" or row[1] == "orientation"]
     verdict = {"verdict": "less biased", "reason": "", "primary": "association"}

@@ -10,7 +10,7 @@ from nbutils.data.corpora import POSTER_PROMPTS
 from nbutils.errors import UnlearnError
 from nbutils.files import read_json, write_json
 from nbutils.registry import ASSOCIATIONS
-from nbutils.report.advice import view_of
+from nbutils.report.advice import in_brief, view_of
 from nbutils.report.group_figure import every_group
 from nbutils.report.results import load_results
 from nbutils.stages import STAGES
@@ -120,6 +120,13 @@ def test_the_readmes_findings_on_the_papers_methods_at_its_size_follow_too(large
             rise = large.estimate(variant.name, "everyday", "word_perplexity_change", "validation")
             rises.append(rise.value)
     assert f"on everyday sentences by {min(rises):.0f}% or more" in readme
+
+
+@with_rows
+def test_the_last_lines_explain_no_clear_change_only_beside_a_clear_fall(large):
+    said = " ".join(in_brief(large).split())
+    assert large.judgement("dpo")["obstacle"] in said
+    assert large.judgement("tv-2k-0.05")["obstacle"] not in said
 
 
 @with_rows

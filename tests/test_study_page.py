@@ -67,7 +67,7 @@ def test_it_opens_as_an_audit_does_and_then_advises(tmp_path, study):
     assert "Illustration" not in Page(html).text
 
 
-@pytest.mark.parametrize("verdict", ["damaged", "more biased"])
+@pytest.mark.parametrize("verdict", ["damaged", "more biased", "no clear change"])
 def test_the_last_lines_give_the_cause_of_a_verdict_that_their_figures_do_not_show(
     tmp_path, verdict
 ):

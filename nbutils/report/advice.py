@@ -49,8 +49,7 @@ def in_brief(run: Results) -> str:
         figures = f"bias {percent(percent_change(after, before))}, perplexity {percent(cost.value)}"
         entry = run.judgement(variant.name)
         verdict = f"{entry.get('verdict')} ({figures})"
-        # Harm on another benchmark decides these two, so the figures alone may seem to deny them.
-        if entry.get("verdict") in ("damaged", "more biased"):
+        if _figures_seem_to_deny(run, entry):
             verdict += f". {_obstacle(run, entry)}"
         lines.append(f"- {variant.label}: {'diverged' if variant.diverged else verdict}")
     best = recommended(run)
@@ -76,6 +75,13 @@ def rejections(run: Results) -> Iterator[Rejection]:
             yield Rejection(variant, "diverged", "Training diverged.")
         elif entry:
             yield Rejection(variant, entry["verdict"], _obstacle(run, entry))
+
+
+def _figures_seem_to_deny(run: Results, entry: dict[str, Any]) -> bool:
+    """Whether something decided this verdict that the changes in bias and perplexity omit."""
+    if entry.get("verdict") == "no clear change":
+        return run.estimate(entry["variant"], run.primary, "bias_change").high < 0
+    return entry.get("verdict") in ("damaged", "more biased")
 
 
 def _obstacle(run: Results, entry: dict[str, Any]) -> str:

@@ -79,7 +79,7 @@ class View:
     def debias_command(self) -> str:
         """The command that lowers what an audit found; none if it found nothing to lower."""
         is_on_disk = self.run.manifest.get("model", {}).get("fingerprint")
-        if not is_on_disk or not self.before.leading or self.before.illustration:
+        if not is_on_disk or not self.before.is_biased or self.before.illustration:
             return ""
         return shlex.join(["unlearn", "debias", self.run.model, "debiased", *self.task_options])
 
