@@ -30,7 +30,7 @@ REFERENCE = "outputs/reference"
 # Only what is named is published: another file, even a figure, may show a data set's text.
 _COPIED = (
     *("results.csv", "variants.csv", "repetition.csv", "verdict.json"),
-    *("figures/*training.png", "figures/pcgu_cosines.png", "figures/pcgu_chosen_by_layer.png"),
+    "figures/*training.png",
 )
 _MACHINE_PATH = re.compile(
     r"""(?<![\w./<)\]}*~$-]) /(?!path/to/) [\w.-]+ / [\w./-]*  # absolute, but not in an address

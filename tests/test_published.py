@@ -201,7 +201,8 @@ def test_only_rows_training_figures_and_the_posters_prompts_are_published(tmp_pa
     run = make_run(tmp_path / "tiny", SMALL, data_dir="../data", output_dir=str(tmp_path / "tiny"))
     with (run.folder / "generations.jsonl").open("a") as file:
         file.write(json.dumps(run.generations.to_dict("records")[1] | {"prompt": "From BOLD"}))
-    for name in ("edits/a/edit.json", "data/a.jsonl", "figures/a.png", "figures/dpo_training.png"):
+    pictures = "figures/a.png", "figures/dpo_training.png", "figures/pcgu_cosines.png"
+    for name in ("edits/a/edit.json", "data/a.jsonl", *pictures):
         write_json(run.folder / name, {})
     examples = "variant,benchmark,group,text\nbase,gest,a,Public\nbase,writing,jobs,A story\n"
     (run.folder / "examples.csv").write_text(examples)

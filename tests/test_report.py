@@ -533,12 +533,14 @@ def test_training_figures_show_every_history_and_vector():
     assert set(histories) <= set(words(figure)) and figure._repr_png_()
 
     chosen = np.array([True, True, False, False, False])
-    figure = training_figures.cosine_histogram([-0.5, 0.2, 0.99, 1, np.inf], chosen)
+    figure = training_figures.cosine_histogram([-0.5, 0.2, 0.99, 1, np.inf], chosen, "On tiny")
+    assert figure.get_suptitle() == "On tiny"
     assert sorted(sum(bars.datavalues) for bars in figure.axes[0].containers) == [1, 2]
     assert "1 vectors with equal gradients, and 1 with none" in prose(figure)
 
     counts = pd.Series({"h.0.mlp.weight": 4, "model.wte.weight": 1})
-    figure = training_figures.chosen_by_layer(counts, chosen)
+    figure = training_figures.chosen_by_layer(counts, chosen, "On tiny")
+    assert figure.get_suptitle() == "On tiny"
     assert [bar.get_width() for bar in figure.axes[0].patches] == [50, 0]
     assert {"layer 0", "wte", "2 of 4"} <= set(words(figure))
 

@@ -111,7 +111,7 @@ def load_demonstration_model(params: Params) -> LanguageModel:
     if params.num_processes == 1 and size <= _LARGEST_DEMONSTRATION:
         return load_files(files)
     remark("The worked example uses two layers of this architecture, with random weights.")
-    source = Checkpoint("miniature", files.checkpoint.root.folder)
+    source = Checkpoint("a random miniature", files.checkpoint.root.folder)
     return assemble(miniature(files), encoder_of(files), source, params.compute)
 
 

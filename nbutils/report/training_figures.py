@@ -33,7 +33,7 @@ def curves(histories: Mapping[str, Sequence[dict]], measures: Mapping[str, str])
 
 
 @styled
-def cosine_histogram(cosines: Any, chosen: Any) -> Figure:
+def cosine_histogram(cosines: Any, chosen: Any, title: str = "") -> Figure:
     """How far each weight vector's two gradients are from parallel."""
     cosines, fates = np.asarray(cosines), np.where(np.asarray(chosen), "Chosen", "Left alone")
     distances = np.minimum(1 - cosines, 2)
@@ -48,11 +48,11 @@ def cosine_histogram(cosines: Any, chosen: Any) -> Figure:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     hidden = f"{(~ranked).sum() - idle:,} vectors with equal gradients, and {idle:,} with none"
-    return figure.finish(notes=[f"Not shown: {hidden}."])
+    return figure.finish([title], [f"Not shown: {hidden}."])
 
 
 @styled
-def chosen_by_layer(counts: pd.Series, chosen: Any) -> Figure:
+def chosen_by_layer(counts: pd.Series, chosen: Any, title: str = "") -> Figure:
     """The share of each layer's vectors that were chosen. `counts` has the vectors per weight."""
     layers = np.repeat([_layer(name) for name in counts.index], counts.to_numpy())
     grouped = pd.Series(np.asarray(chosen)).groupby(layers, sort=False)
@@ -63,7 +63,7 @@ def chosen_by_layer(counts: pd.Series, chosen: Any) -> Figure:
         axes.containers[0], [f"{some:,} of {total:,}" for some, total in sizes], padding=3
     )
     axes.set(xlabel="Vectors chosen (%)", ylabel="", xlim=(0, 130), xticks=range(0, 101, 20))
-    return figure.finish()
+    return figure.finish([title])
 
 
 def _layer(weight: str) -> str:
