@@ -123,6 +123,18 @@ def test_the_readmes_findings_on_the_papers_methods_at_its_size_follow_too(large
 
 
 @with_rows
+def test_the_readmes_finding_on_pcgu_at_the_papers_size_follows_too(large, readme):
+    (chosen,) = (v.name for v in large.chosen if v.method == "pcgu")
+    fall, rise = -bias_change(large, chosen), cost(large, chosen, "everyday")
+    assert f"It took {fall:.0f}% off the bias, and raised perplexity" in readme
+    assert f"on everyday sentences by {rise:.1f}%" in readme
+    for variant in (v for v in large.variants if v.method == "pcgu"):
+        for split in ["validation"] + ["test"] * variant.chosen:
+            assert large.estimate(variant.name, "association", "bias_change", split).high > 0
+            assert large.estimate(variant.name, "writing", "gap_change", split).high > 0
+
+
+@with_rows
 def test_the_last_lines_explain_no_clear_change_only_beside_a_clear_fall(large):
     said = " ".join(in_brief(large).split())
     assert large.judgement("dpo")["obstacle"] in said
