@@ -112,6 +112,7 @@ def test_own_pairs_decide_and_are_a_finding_beside_starter_data(tmp_path):
     seen = in_view(write_report([run], tmp_path).read_text("utf-8"))
     assert "clear bias about older staff." in seen and "Illustration only" not in seen
     assert "Occupations, illustration" in seen
+    assert "Main checks (1)" in seen and " of 1 check, where there was in 1" in seen
 
 
 def test_every_figure_is_legible_on_a_phone_and_no_labels_overlap(study):

@@ -174,12 +174,13 @@ class View:
         return f"{change}, from {old:.2f} to {new:.2f} {info.unit}"
 
     def _bias_left(self, after: Opening) -> str:
-        old = [f.status for f in self.before.findings if not f.second_opinion]
-        new = [f.status for f in after.findings if not f.second_opinion]
+        old = [f.status for f in self.before.evidence if not f.second_opinion]
+        new = [f.status for f in after.evidence if not f.second_opinion]
         if not old:
             return ""
         was, left = old.count(BIASED), new.count(BIASED)
-        sentences = [f"clear bias in {left} of {len(old)} checks, where there was in {was}"]
+        checks = "1 check" if len(old) == 1 else f"{len(old)} checks"
+        sentences = [f"clear bias in {left} of {checks}, where there was in {was}"]
         if left:
             sentences.append(f"It is still about {after.about}")
         if REVERSED in new:
