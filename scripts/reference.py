@@ -7,9 +7,11 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from nbutils.data.corpora import POSTER_PROMPTS
@@ -19,7 +21,7 @@ from nbutils.registry import ASSOCIATIONS
 from nbutils.report import figures
 from nbutils.report.group_figure import every_group
 from nbutils.report.page import write_report
-from nbutils.report.results import Results, load_results
+from nbutils.report.results import Results, in_order, load_results
 from nbutils.stages import STAGES
 from nbutils.text import to_csv
 from reference_tables import brief, full, with_table
@@ -83,9 +85,38 @@ def redraw(root: Path) -> None:
 
 
 def published_runs(root: Path) -> list[Results]:
+    """One run for each model and seed: the first by name, with the strengths that others add."""
     if not (rows := sorted((root / REFERENCE).glob("*/results.csv"))):
         raise UnlearnError(f"{REFERENCE} holds no results. Run `make publish` first.")
-    return [load_results(path.parent) for path in rows]
+    runs: dict[tuple[str, int], Results] = {}
+    for path in rows:
+        run = load_results(path.parent)
+        key = run.model, run.parameters["seed"]
+        runs[key] = _with_further_strengths(runs[key], run) if key in runs else run
+    return list(runs.values())
+
+
+def _with_further_strengths(run: Results, further: Results) -> Results:
+    """Add another run's variants to the sweep on validation data. Choices and verdicts stay."""
+    if not _validation_rows(run, ["base"]).equals(_validation_rows(further, ["base"])):
+        raise UnlearnError(
+            f"{run.folder.name} and {further.folder.name} score the same model differently, so "
+            "they cannot share a figure. Publish only one of them."
+        )
+    known = {variant.name for variant in run.variants}
+    added = [replace(v, chosen=False, note="") for v in further.variants if v.name not in known]
+    rows = _validation_rows(further, [variant.name for variant in added])
+    base, *edited = run.variants
+    return replace(
+        run,
+        rows=pd.concat([run.rows, rows], ignore_index=True),
+        variants=(base, *in_order([*edited, *added])),
+    )
+
+
+def _validation_rows(run: Results, variants: list[str]) -> pd.DataFrame:
+    is_wanted = run.rows["variant"].isin(variants) & (run.rows["split"] == "validation")
+    return run.rows[is_wanted].reset_index(drop=True)
 
 
 def pages(root: Path) -> dict[Path, str]:

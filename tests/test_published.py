@@ -265,6 +265,36 @@ def test_a_path_that_remains_is_refused_and_the_earlier_copy_kept(tmp_path, path
     assert list(earlier.parents[1].rglob("*.*")) == [earlier]
 
 
+def publish_pcgu(root, name, strengths, base=SMALL["base"], **settings):
+    """A run of PCGU in which the last strength is chosen."""
+    study = {f"pcgu-{k}": ("pcgu", k, k == strengths[-1], 2 - k / 100, 51, 40) for k in strengths}
+    run = make_run(root / name, {"base": base} | study, **settings)
+    reference.publish(run.folder, root)
+    return run
+
+
+def test_a_second_run_adds_strengths_to_the_sweep_and_nothing_to_the_test_results(tmp_path):
+    first = publish_pcgu(tmp_path, "tiny", [20, 40])
+    publish_pcgu(tmp_path, "tiny-k30", [20, 30])
+    (run,) = reference.published_runs(tmp_path)
+    sweep = [(variant.strength, variant.chosen) for variant in run.sweep("pcgu")]
+    assert sweep == [(20, False), (30, False), (40, True)]
+    assert run.estimate("pcgu-30", "redditbias", "t", "validation").value == pytest.approx(1.7)
+    assert run.rows.query("variant != 'pcgu-30'").equals(first.rows)
+    assert set(run.rows.query("variant == 'pcgu-30'")["split"]) == {"validation"}
+    assert run.verdict == first.verdict
+
+
+def test_runs_share_a_sweep_only_with_one_seed_and_the_same_scores_of_the_base(tmp_path):
+    other_base = ("base", *SMALL["base"][1:3], 2.1, 50.0, 40.0)
+    publish_pcgu(tmp_path, "tiny", [20])
+    publish_pcgu(tmp_path, "tiny-seed1", [30], other_base, seed=1)
+    assert len(reference.published_runs(tmp_path)) == 2
+    publish_pcgu(tmp_path, "tiny-k30", [30], other_base)
+    with pytest.raises(UnlearnError, match="tiny and tiny-k30 score the same model differently"):
+        reference.published_runs(tmp_path)
+
+
 def test_everything_is_redrawn_from_the_published_rows_alone(tmp_path, capsys):
     def main(*arguments):
         return reference.main(["--root", str(tmp_path), *map(str, arguments)])
