@@ -104,7 +104,11 @@ def _with_further_strengths(run: Results, further: Results) -> Results:
             "they cannot share a figure. Publish only one of them."
         )
     known = {variant.name for variant in run.variants}
-    added = [replace(v, chosen=False, note="") for v in further.variants if v.name not in known]
+    added = [
+        replace(variant, chosen=False, note="from a second run, after the choice")
+        for variant in further.variants
+        if variant.name not in known
+    ]
     rows = _validation_rows(further, [variant.name for variant in added])
     base, *edited = run.variants
     return replace(

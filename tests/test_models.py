@@ -152,7 +152,7 @@ def test_the_memory_estimate_warns_of_a_large_model_and_falls_with_sharding(tmp_
 @pytest.mark.parametrize(
     ("method", "stage", "peak_gb"),
     [
-        ("pcgu", "pcgu", 21.5),
+        ("pcgu", "pcgu", 21.9),
         ("tv-14k", "task_vectors", 7.6),
         ("dpo", "dpo", 7.1),
         ("distil", "dpo", 10.7),

@@ -135,6 +135,20 @@ def test_the_readmes_finding_on_pcgu_at_the_papers_size_follows_too(large, readm
 
 
 @with_rows
+def test_the_findings_on_pcgus_third_strength_follow_from_the_second_run(readme):
+    second = load_results(COMMITTED / "smollm2-1.7b-instruct-k30")
+    fall, rise = -bias_change(second, "pcgu-30"), cost(second, "pcgu-30", "everyday")
+    assert f"with k = 30, took {fall:.0f}% off and cost {rise:.1f}%" in readme
+    assert second.judgement("pcgu-30")["verdict"] == "no clear change"
+    _, joined = reference.published_runs(reference.ROOT)
+    names = [variant.name for variant in joined.sweep("pcgu")]
+    assert names == ["pcgu-20", "pcgu-30", "pcgu-40"]
+    for benchmark in ("association", "writing"):
+        changes = {n: joined.estimate(n, benchmark, "bias_change", "validation") for n in names}
+        assert min(names, key=lambda name: changes[name].value) == "pcgu-30"
+
+
+@with_rows
 def test_the_last_lines_explain_no_clear_change_only_beside_a_clear_fall(large):
     said = " ".join(in_brief(large).split())
     assert large.judgement("dpo")["obstacle"] in said
