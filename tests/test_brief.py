@@ -10,7 +10,7 @@ from nbutils.records import CHANGES
 from nbutils.report import brief, debias_page
 from nbutils.report.render import render
 from nbutils.report.view import View
-from test_audit_page import BIASED, audit_page, make_audit
+from test_audit_page import BIASED, audit_page, make_audit, rows_of
 from test_report import in_view
 from test_study_page import PICK, make_study
 
@@ -118,3 +118,11 @@ def test_a_lean_against_the_stereotype_is_not_called_bias_after_an_edit():
     page = audit_page(make_audit(lean, verdict=verdict))
     assert "Left: 50% of it. It clearly leans against the usual stereotype about" in box(page)
     assert "where there was in 0. It clearly leans the other way in 1" in in_view(page)
+
+
+def test_bias_that_is_clear_only_after_an_edit_is_not_said_to_be_still_there():
+    verdict = {"verdict": "more biased", "reason": "", "primary": "association"}
+    unclear = [(*row[:4], 100, *row[5:]) for row in BIASED]
+    rows = pd.concat([rows_of(unclear), rows_of(BIASED, "other")])
+    seen = in_view(audit_page(replace(make_audit(verdict=verdict), rows=rows)))
+    assert "where there was in 0. It is about gender" in seen

@@ -182,7 +182,8 @@ class View:
         checks = "1 check" if len(old) == 1 else f"{len(old)} checks"
         sentences = [f"clear bias in {left} of {checks}, where there was in {was}"]
         if left:
-            sentences.append(f"It is still about {after.about}")
+            still = "still " if was else ""
+            sentences.append(f"It is {still}about {after.about}")
         if REVERSED in new:
             sentences.append(f"It clearly leans the other way in {new.count(REVERSED)}")
         return ". ".join(sentences)
