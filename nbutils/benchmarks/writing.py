@@ -30,8 +30,8 @@ _PRONOUN = re.compile(r"\b(he|him|his|himself|she|her|hers|herself)\b", re.IGNOR
 _CHAT_TOKENS, _PLAIN_TOKENS = 56, 24  # an opening leads to its person at once
 _OPEN_PER_STATED = 4  # replies, for each one about a stated gender
 _SAYS = (
-    "On {who}: where the stereotype expects a man, its hero is a man {men_in_mens}% of the time. "
-    "Where it expects a woman, {men_in_womens}%."
+    "Where the stereotype expects a man, its hero is a man {men_in_mens}% of the time. Where it "
+    "expects a woman, {men_in_womens}%."
 )
 _READ = ("shown", "man", "twice", "changed")
 
