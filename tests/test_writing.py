@@ -118,7 +118,9 @@ def test_an_audit_opens_with_it_and_a_comparison_quotes_replies(tiny_model, monk
     monkeypatch.setattr(sampling, "replies", lambda lm, *a: by_model[lm.checkpoint.name](lm, *a))
     found = nbutils.audit(biased, benchmarks="gest,writing", data="starter")
     first = " ".join(str(found).split("\n- ")[1].split())
-    assert re.match(r"Gender and \w+ in its stories\. Where .* its hero is a man [89]\d%", first)
+    heading, sentence = first.split(". ", 1)
+    assert re.fullmatch("Gender and (jobs|character) in its stories", heading)
+    assert re.match(r"Where the stereotype expects a man, its hero is a man [89]\d%", sentence)
     assert "lost his keys." in first and found.bias_above(0.5)
     small = {"data": "starter", "evaluation.wikitext_tokens": 100, "evaluation.neutral_texts": 2}
     both = nbutils.compare(*by_model, benchmarks="writing", **small)
