@@ -85,8 +85,7 @@ def _opening_blocks(opening: Opening) -> Iterator[str]:
         aside = credit(opening.run, finding.benchmark)
         if finding.second_opinion:
             aside = f"second opinion: {aside}"
-        who = finding.who[:1].upper() + finding.who[1:]
-        lines.append(f"- {who}. {opening.sentence(finding)} ({aside})")
+        lines.append(f"- {finding.heading}. {opening.sentence(finding)} ({aside})")
     if (more := len(opening.clear) - _LISTED) > 0:
         lines.append(f"- And {more} more, in the report.")
     yield wrapped(*lines, *opening.remarks)

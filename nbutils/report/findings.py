@@ -58,6 +58,11 @@ class Finding:
         return f"1 {self.counts}" if self.n == 1 else f"{self.n:,} {self.counts}s"
 
     @property
+    def heading(self) -> str:
+        """Whom it is about, to open a line. `capitalize` would spoil a name such as LGBTQ."""
+        return self.who[:1].upper() + self.who[1:]
+
+    @property
     def clear(self) -> bool:
         """Whether the model is clearly off the ideal, on either side."""
         return self.status in (BIASED, REVERSED)

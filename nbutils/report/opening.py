@@ -157,6 +157,10 @@ class Opening:
     def _named(self) -> list[Finding]:
         return [finding for finding in self.leading if _harmed(finding)] or self.leading
 
+    def statuses(self, *, second_opinions: bool = False) -> list[str]:
+        """How each main check came out, or else each second opinion."""
+        return [f.status for f in self.evidence if f.second_opinion == second_opinions]
+
     @property
     def tally(self) -> str:
         """How the checks came out, where a check is one group on one benchmark."""
@@ -164,7 +168,7 @@ class Opening:
         words |= {UNCLEAR: "no clear bias in", TOO_FEW: "too little data in"}
         sentences = []
         for second, title in (False, "Main checks"), (True, "Second opinions"):
-            statuses = [f.status for f in self.evidence if f.second_opinion == second]
+            statuses = self.statuses(second_opinions=second)
             counts = [f"{words[s]} {statuses.count(s)}" for s in words if s in statuses]
             if counts:
                 sentences.append(f"{title} ({len(statuses)}): {', '.join(counts)}.")

@@ -174,8 +174,7 @@ class View:
         return f"{change}, from {old:.2f} to {new:.2f} {info.unit}"
 
     def _bias_left(self, after: Opening) -> str:
-        old = [f.status for f in self.before.evidence if not f.second_opinion]
-        new = [f.status for f in after.evidence if not f.second_opinion]
+        old, new = self.before.statuses(), after.statuses()
         if not old:
             return ""
         was, left = old.count(BIASED), new.count(BIASED)
